@@ -28,9 +28,18 @@ def test_alexnet_gives_each_example_of_a_mixed_batch_its_own_head(device):
 
 
 def test_alexnets_dropout_drops_its_share_and_keeps_the_mean():
-    kept = AlexNet(tasks=1)._activate(torch.ones(100_000), 0.2)
+    kept = AlexNet(tasks=1)._drop(torch.ones(100_001), 0.2)
     assert kept.unique().tolist() == [0, 1.25]
     assert float(kept.mean()) == pytest.approx(1, abs=0.01)
+
+
+def test_alexnets_dropout_follows_torchs_seed_and_differs_from_call_to_call():
+    model, ones = AlexNet(tasks=1), torch.ones(8, 5, 7, 7).to(memory_format=torch.channels_last)
+    torch.manual_seed(0)
+    first, second = model._drop(ones, 0.5), model._drop(ones, 0.5)
+    torch.manual_seed(0)
+    assert torch.equal(model._drop(ones, 0.5), first)
+    assert float((first == second).float().mean()) == pytest.approx(0.5, abs=0.05)
 
 
 def test_the_reduced_resnet_is_that_of_the_trgp_paper(device):

@@ -1,5 +1,6 @@
 """The GPM paper's network for CIFAR-100. It has no biases."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, max_pool2d, relu
@@ -30,14 +31,19 @@ class AlexNet(MultiHeadNetwork):
     def features(self, x: Tensor) -> Tensor:
         # Pooling is several times faster in this layout. The weights keep the usual one.
         x = x.contiguous(memory_format=torch.channels_last)
-        x = max_pool2d(self._activate(self.norm1(self.conv1(x)), 0.2), 2)
-        x = max_pool2d(self._activate(self.norm2(self.conv2(x)), 0.2), 2)
-        x = max_pool2d(self._activate(self.norm3(self.conv3(x)), 0.5), 2)
-        x = self._activate(self.norm4(self.fc1(x.flatten(1))), 0.5)
-        return self._activate(self.norm5(self.fc2(x)), 0.5)
+        # ReLU commutes with dropout and pooling, and has a quarter of the work after them.
+        x = relu(max_pool2d(self._drop(self.norm1(self.conv1(x)), 0.2), 2))
+        x = relu(max_pool2d(self._drop(self.norm2(self.conv2(x)), 0.2), 2))
+        x = relu(max_pool2d(self._drop(self.norm3(self.conv3(x)), 0.5), 2))
+        x = relu(self._drop(self.norm4(self.fc1(x.flatten(1))), 0.5))
+        return relu(self._drop(self.norm5(self.fc2(x)), 0.5))
 
-    def _activate(self, x: Tensor, drop: float) -> Tensor:
-        x = relu(x)
-        if self.training and x.is_cpu:  # there, dropout's own sampler costs a tenth of a step
-            return x * torch.rand_like(x).ge_(drop).div_(1 - drop)
-        return dropout(x, drop, self.training)
+    def _drop(self, x: Tensor, share: float) -> Tensor:
+        if not (self.training and x.is_cpu) or torch.compiler.is_compiling():
+            return dropout(x, share, self.training)
+        # On the CPU, PyTorch's sampler costs a quarter of a step. It only seeds a faster one.
+        words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(x.numel() // 4 + 1)
+        draws = torch.from_numpy(words.view(np.int16))
+        mask = torch.empty_like(x)
+        mask.copy_(draws.as_strided(x.shape, mask.stride()))
+        return x * mask.ge_((share - 0.5) * 2**16).div_(1 - share)
