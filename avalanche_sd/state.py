@@ -73,9 +73,19 @@ class State:
                 stored.get("anchors", {}),
             )
             finite = all(tensor.isfinite().all() for tensor in tensors_in(stored))
+            differing = {
+                key
+                for memory in chain(*state.layers.values())
+                for key in memory.keys() ^ method.empty(0).keys()
+            }
             intact = finite and state._is_intact(method)
         except (LookupError, TypeError, ValueError, AttributeError):
-            intact = False
+            intact, differing = False, set()
+        if differing == {"ranking"} and not variant.endswith("-sd"):
+            raise InputError(
+                "Only one of the state and this projector has a softness. Build the projector as "
+                "the one that saved the state."
+            )
         if not intact:
             raise InputError("The projector state is damaged. Load another copy.")
         return state

@@ -86,6 +86,10 @@ class BaseMethod(Method):
         """A task's part in the covariance that ranks directions. By default all weigh alike."""
         return covariance.normalised()
 
+    def ranking(self, memory: Memory, covariance: Covariance) -> Tensor:
+        """``memory["ranking"]``, the sum of the tasks' parts, with this task's added."""
+        return (Covariance(memory["ranking"]) + self.weigh(covariance).without_rows()).matrix
+
     def task_space(self, covariance: Covariance, at: Position) -> Tensor:
         """The space S_t: what the method would protect if this task were the only one."""
         return self.remember(self.empty(covariance.size), covariance, at)["basis"]

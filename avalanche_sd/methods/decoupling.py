@@ -87,8 +87,7 @@ class Decoupled(Method):
             stability = bases.add(memory["stability"], stability, min_cosine)
         # A method may recompute S̄ rather than grow it, and I must stay inside.
         stability = bases.intersect(grown["basis"], stability, min_cosine)
-        ranking = Covariance(memory["ranking"]) + self.base.weigh(covariance).without_rows()
-        return {**grown, "stability": stability, "ranking": ranking.matrix}
+        return {**grown, "stability": stability, "ranking": self.base.ranking(memory, covariance)}
 
     def constrain(self, memory: Memory) -> Constraint:
         ranking = Covariance(memory["ranking"]).normalised()

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from avalanche_sd.errors import InputError
 from avalanche_sd.maths import bases
+from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.maths.ranks import energy_rank
+from avalanche_sd.maths.ranks import energy_rank, numerical_rank
 from avalanche_sd.methods.base import BaseMethod, Memory, Position
 from avalanche_sd.methods.thresholds import DEFAULT, Threshold, check_patterns, threshold_of
-from avalanche_sd.settings import Real
+from avalanche_sd.settings import Positive, Real
 
 
 class GPM(BaseMethod):
@@ -20,10 +21,33 @@ class GPM(BaseMethod):
 
     threshold: Threshold = DEFAULT
     threshold_step: Annotated[Real, Field(ge=0, le=1)] = 0.0
+    #: If set, each eigenvector of the summed covariances is held at ``λ / (λ + softness)``.
+    softness: Positive | None = None
 
     epsilons: ClassVar[tuple[float, float]] = (0.99, 0.92)
 
+    def empty(self, size: int) -> Memory:
+        memory = super().empty(size)
+        return {**memory, "ranking": memory["basis"].T} if self.softness else memory
+
     def remember(self, memory: Memory, covariance: Covariance, at: Position) -> Memory:
+        grown = self.grow(memory, covariance, at)
+        return {**grown, "ranking": self.ranking(memory, covariance)} if self.softness else grown
+
+    def constrain(self, memory: Memory) -> Constraint:
+        if self.softness is None:
+            return super().constrain(memory)
+        ranking = Covariance(memory["ranking"])
+        spectrum = ranking.spectrum()
+        values, vectors = spectrum.leading(numerical_rank(spectrum.values, ranking.trace()))
+        return Constraint(vectors, values / (values + self.softness))
+
+    def is_intact(self, memory: Memory) -> bool:
+        fits = not self.softness or memory["ranking"].shape[1] == len(memory["basis"])
+        return super().is_intact(memory) and fits
+
+    def grow(self, memory: Memory, covariance: Covariance, at: Position) -> Memory:
+        """The historic space after one more task."""
         residual = covariance.outside(memory["basis"]).spectrum()
         new = residual.leading(energy_rank(residual.values, self.share(at), covariance.trace()))
         return {"basis": bases.extend(memory["basis"], new.vectors)}

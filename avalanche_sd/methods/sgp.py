@@ -1,7 +1,9 @@
 """Scaled Gradient Projection (Saha and Roy, AAAI 2023)."""
 
+from pydantic import field_validator
 from torch.nn.functional import pad
 
+from avalanche_sd.errors import InputError
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.methods.base import Memory, Position
@@ -14,6 +16,12 @@ class SGP(GPM):
 
     #: At 0 importance is proportional to amplitude; the higher, the nearer to GPM.
     alpha: NonNegative = 10.0
+
+    @field_validator("softness")
+    @classmethod
+    def _refuse_softness(cls, softness: float | None) -> None:
+        if softness is not None:
+            raise InputError("SGP has strengths of its own. Leave it out, or use GPM or TRGP.")
 
     def empty(self, size: int) -> Memory:
         memory = super().empty(size)

@@ -29,7 +29,7 @@ class TRGP(GPM):
     def empty(self, size: int) -> Memory:
         return {**super().empty(size), "columns": {}}
 
-    def remember(self, memory: Memory, covariance: Covariance, at: Position) -> Memory:
+    def grow(self, memory: Memory, covariance: Covariance, at: Position) -> Memory:
         basis = memory["basis"]
         residual = covariance.outside(basis).spectrum()
         # Old directions and new ones compete for a place in this task's space.

@@ -31,6 +31,8 @@ class GPMPlugin(ProjectionPlugin):
         threshold (0.97): The share of each task's input energy that the bases must cover; 1
             protects all that the data spans. A dict sets it by module name or pattern.
         threshold_step (0): Added to the threshold with each task, up to 1.
+        softness (None): If set, every direction is held, and only as hard as the tasks use it:
+            at ``λ / (λ + softness)``, with λ its share of a task's energy, summed over the tasks.
         samples (125), decoupling (None), seed (0): As for every plugin.
     """
 
@@ -38,7 +40,9 @@ class GPMPlugin(ProjectionPlugin):
 
 
 class SGPPlugin(ProjectionPlugin):
-    """Scaled Gradient Projection (Saha and Roy, AAAI 2023). Takes ``GPMPlugin``'s settings too.
+    """Scaled Gradient Projection (Saha and Roy, AAAI 2023).
+
+    It takes ``GPMPlugin``'s settings too, but for ``softness``.
 
     Args:
         alpha (10): The higher, the harder a weak direction is held, and the nearer to GPM.
