@@ -166,6 +166,17 @@ def test_the_stability_space_is_where_tasks_meet_and_it_accumulates():
         assert_same_space(memory["stability"], axes[:, expected])
 
 
+@given(seeds)
+def test_without_the_split_one_epsilon_cuts_the_whole_space(seed):
+    tasks, settings = related_tasks(seed), SpaceDecoupling(split=False)
+    method = Decoupled(base=GPM(threshold=0.995), settings=settings)
+    *_, memory = memories(method, tasks)
+    mean = sum(rows.T @ rows / rows.square().sum() for rows in tasks) / len(tasks)
+    values, vectors = leading(onto(memory["basis"]) @ mean @ onto(memory["basis"]), 0.92)
+    expected = vectors * (values / (values + 5e-5)) @ vectors.T
+    torch.testing.assert_close(removed_by(method.constrain(memory)), expected)
+
+
 def test_a_soft_base_is_restricted_to_the_kept_directions():
     tasks, settings = related_tasks(0), SpaceDecoupling(plasticity_zeta=0.01)
     hard = Decoupled(base=GPM(threshold=0.995), settings=settings)

@@ -35,6 +35,7 @@ class SpaceDecoupling(Settings):
             ``"ridge"``, ``1 - ζ`` for ``"constant"``.
         min_cosine: the cosine from which a direction counts as shared by two spaces.
         accumulate: whether I keeps earlier tasks' overlaps, or only the latest.
+        split: ``False`` leaves I empty, so that R's ε and ζ apply to all of S̄. For ablations.
     """
 
     stability_epsilon: NonNegative | None = None
@@ -44,6 +45,7 @@ class SpaceDecoupling(Settings):
     strength: Literal["ridge", "constant"] = "ridge"
     min_cosine: Share = bases.MIN_COSINE
     accumulate: bool = True
+    split: bool = True
 
 
 class Decoupled(Method):
@@ -78,15 +80,15 @@ class Decoupled(Method):
         return {**self.base.empty(size), "stability": nothing, "ranking": nothing.T}
 
     def remember(self, memory: Memory, covariance: Covariance, at: Position) -> Memory:
-        min_cosine = self.settings.min_cosine
         grown = self.base.remember(memory, covariance, at)
-        stability = bases.intersect(
-            memory["basis"], self.base.task_space(covariance, at), min_cosine
-        )
-        if self.settings.accumulate:
-            stability = bases.add(memory["stability"], stability, min_cosine)
-        # A method may recompute S̄ rather than grow it, and I must stay inside.
-        stability = bases.intersect(grown["basis"], stability, min_cosine)
+        stability = memory["stability"]
+        if self.settings.split:
+            min_cosine = self.settings.min_cosine
+            met = bases.intersect(memory["basis"], self.base.task_space(covariance, at), min_cosine)
+            if self.settings.accumulate:
+                met = bases.add(stability, met, min_cosine)
+            # A method may recompute S̄ rather than grow it, and I must stay inside.
+            stability = bases.intersect(grown["basis"], met, min_cosine)
         return {**grown, "stability": stability, "ranking": self.base.ranking(memory, covariance)}
 
     def constrain(self, memory: Memory) -> Constraint:
