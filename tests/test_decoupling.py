@@ -108,8 +108,9 @@ def literal_operators(tasks, historic_spaces, settings):
     st.sampled_from(
         [
             SpaceDecoupling(),
-            SpaceDecoupling(accumulate=False),
+            SpaceDecoupling(accumulate=True),
             SpaceDecoupling(min_cosine=0.9, stability_zeta=0.01, plasticity_zeta=0.001),
+            SpaceDecoupling(min_cosine=0.9, accumulate=True),
             SpaceDecoupling(strength="constant", stability_zeta=0.1, plasticity_zeta=0.5),
         ]
     ),
@@ -142,9 +143,9 @@ def test_with_nothing_cut_and_no_slack_it_equals_its_base(base, keep_all, seed):
 
 
 @pytest.mark.parametrize("base", [GPM(threshold=0.995), Soft(), NullSpace()])
-@given(seeds)
-def test_i_and_r_split_the_historic_space(base, seed):
-    method = Decoupled(base=base, settings=SpaceDecoupling())
+@given(seeds, st.booleans())
+def test_i_and_r_split_the_historic_space(base, seed, accumulate):
+    method = Decoupled(base=base, settings=SpaceDecoupling(accumulate=accumulate))
     for task, memory in enumerate(memories(method, related_tasks(seed))):
         constraint, historic = method.constrain(memory), memory["basis"]
         spaces = constraint.spaces
@@ -157,7 +158,7 @@ def test_i_and_r_split_the_historic_space(base, seed):
             assert_inside(basis, historic)
 
 
-def test_the_stability_space_is_where_tasks_meet_and_it_accumulates():
+def test_the_stability_space_is_where_tasks_meet_and_it_can_accumulate():
     axes = orthonormal(SIZE, 7)
     tasks = [randn(50, 3) @ axes[:, used].T for used in ([0, 1, 2], [0, 3, 4], [3, 5, 6])]
     for accumulate, expected in ((True, [0, 3]), (False, [3])):

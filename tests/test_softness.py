@@ -83,7 +83,7 @@ def test_the_state_loads_with_a_softness_and_names_the_lack_of_one(method):
     restored.load_state_dict(through_a_file(soft.state_dict()))
     assert torch.equal(restored.basis(""), soft.basis(""))
     for saver, loader in ((soft, hard), (hard, soft)):
-        with pytest.raises(InputError, match="Only one .* has a softness"):
+        with pytest.raises(InputError, match=r"Only one .* has a softness"):
             loader.load_state_dict(saver.state_dict())
 
 

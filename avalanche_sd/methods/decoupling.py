@@ -34,7 +34,7 @@ class SpaceDecoupling(Settings):
         strength: how hard a direction with eigenvalue λ is held: ``λ / (λ + ζ)`` for
             ``"ridge"``, ``1 - ζ`` for ``"constant"``.
         min_cosine: the cosine from which a direction counts as shared by two spaces.
-        accumulate: whether I keeps earlier tasks' overlaps, or only the latest.
+        accumulate: whether I keeps earlier tasks' overlaps too, and not only the latest.
         split: ``False`` leaves I empty, so that R's ε and ζ apply to all of S̄. For ablations.
     """
 
@@ -44,7 +44,7 @@ class SpaceDecoupling(Settings):
     plasticity_zeta: Zeta = 5e-5
     strength: Literal["ridge", "constant"] = "ridge"
     min_cosine: Share = bases.MIN_COSINE
-    accumulate: bool = True
+    accumulate: bool = False
     split: bool = True
 
 
