@@ -16,6 +16,7 @@ from avalanche_sd.methods import METHODS
 from helpers import relative_change, weights
 
 BENCHMARKS = ["pmnist", "cifar100-10", "cifar100-20", "miniimagenet-20", "tinyimagenet-25"]
+BEST = {"cifar100-10-short/best": "trgp"}
 
 
 def load(name, *overrides):
@@ -45,7 +46,15 @@ def test_a_baseline_has_the_protocol_of_naive(name):
 def test_every_benchmark_has_every_variant():
     benchmarks = ["digits", *BENCHMARKS, *(f"{name}-short" for name in BENCHMARKS)]
     methods = [*BASELINES, "naive-adam", *METHODS, *(f"{name}-sd" for name in METHODS)]
-    assert set(presets()) == {f"{b}/{m}" for b in benchmarks for m in methods}
+    assert set(presets()) == {f"{b}/{m}" for b in benchmarks for m in methods} | set(BEST)
+
+
+@pytest.mark.parametrize("name", BEST)
+def test_the_best_preset_has_no_unfair_advantage(name):
+    best, gpm = load(name), load(name.replace("best", "gpm"))
+    assert (best.benchmark, best.model, best.plugins) == (gpm.benchmark, gpm.model, gpm.plugins)
+    assert best.train.epochs <= gpm.train.epochs
+    assert not best.method.stores_old_data
 
 
 @pytest.mark.filterwarnings("ignore:These layers are full")  # noise spans all directions
@@ -55,7 +64,7 @@ def test_every_preset_trains_two_tasks(name, monkeypatch):
     thin = ["model.width=2"] if "resnet" in load(name).model.name else []
     batch = 25 if name.endswith("cumulative") else 8  # it needs a place for every task
     config = load(name, "train.epochs=1", f"train.batch_size={batch}", *thin)
-    facts, method = config.benchmark.facts, name.partition("/")[2]
+    facts, method = config.benchmark.facts, BEST.get(name, name.partition("/")[2])
     labels = np.arange(BENCHMARK_SHAPES[config.benchmark.name][1] or 10).repeat(3)
     pixels = np.random.default_rng(0).integers(256, size=(len(labels), *facts.shape), dtype="uint8")
     data = DataSet(Images(pixels, labels), Images(pixels[::3], labels[::3]), "random")

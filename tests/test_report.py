@@ -160,3 +160,10 @@ def test_bad_input_exits_2(spoil, words, message, capsys):
     spoil(write("digits/gpm", 0, [[50], [50, 50]]))
     assert main(["report", *words]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_method_with_an_addition_of_ours_is_never_labelled_as_the_papers():
+    write("digits/gpm", 0, [[60], [60, 70]], "method.softness=0.01")
+    write("digits/gpm-sd", 0, [[60], [60, 70]], "method.decoupling.split=false")
+    write("digits/trgp-sd", 0, [[60], [60, 70]])
+    assert list(rows()) == ["GPM (softness=0.01)", "GPM+SD (decoupling.split=false)", "TRGP+SD"]

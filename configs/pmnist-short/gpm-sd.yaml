@@ -1,1 +1,1 @@
-extends: [pmnist/gpm-sd, _train.yaml]
+extends: [pmnist/gpm-sd, _decoupled.yaml]

@@ -1,1 +1,1 @@
-extends: [pmnist/sgp-sd, _train.yaml]
+extends: [pmnist/sgp-sd, _decoupled.yaml]

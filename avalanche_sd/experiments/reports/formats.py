@@ -113,10 +113,7 @@ def _grid(table: Table, headings: list[str], style: str, escape: Callable[[str],
 
 
 def _text(cell: Cell, escape: Callable[[str], str], number: Callable[[str], str] = str) -> str:
-    if not isinstance(cell, Number):
-        return escape(cell or "")
-    spread = "" if cell.deviation is None else f" ± {cell.deviation:{cell.style.lstrip('+')}}"
-    return number(f"{cell.mean:{cell.style}}{spread}")
+    return number(str(cell)) if isinstance(cell, Number) else escape(cell or "")
 
 
 def _side(cells: list[Cell]) -> str:

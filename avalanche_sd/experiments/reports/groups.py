@@ -20,6 +20,8 @@ from avalanche_sd.experiments.reports.result import Result, title_of
 from avalanche_sd.methods import METHODS
 
 _ORDER = [*BASELINES, *(f"{name}{suffix}" for name in METHODS for suffix in ("", "-sd"))]
+#: At any other value the method is not its paper's, so a label must say so.
+_AS_PUBLISHED = {"method.softness": None, "method.decoupling.split": True}
 
 
 @dataclass(eq=False)
@@ -110,6 +112,7 @@ def _label(group: Group, groups: Sequence[Group]) -> str:
     peers = [other for other in groups if other.method == group.method and _is_alike(group, other)]
     keys = {key for other in peers for key in group.differences(other)}
     keys |= {key for other in groups for key in group.differences(other) if _is_shared(key)}
+    keys |= {key for key, usual in _AS_PUBLISHED.items() if group.settings.get(key) != usual}
     details = [
         f"{_short(key)}={value if isinstance(value, str) else json.dumps(value)}"
         for key, value in group.settings.items()

@@ -23,6 +23,8 @@ class Result(BaseModel):
     config: dict[str, Any]
     data: dict[str, Any]
     seconds: list[float]
+    epochs: list[int] = []
+    machine: dict[str, Any] = {}
     dimensions: list[dict[str, dict[str, float]]] = []
     validation_acc: float | None = None
     stores_old_data: bool | None = False

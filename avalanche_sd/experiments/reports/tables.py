@@ -20,6 +20,10 @@ class Number(NamedTuple):
         known = [value for value in values if value is not None]
         return cls(fmean(known), stdev(known) if len(known) > 1 else None, style) if known else None
 
+    def __str__(self) -> str:
+        spread = "" if self.deviation is None else f" ± {self.deviation:{self.style.lstrip('+')}}"
+        return f"{self.mean:{self.style}}{spread}"
+
 
 Cell = str | Number | None
 

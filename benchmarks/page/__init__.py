@@ -1,0 +1,1 @@
+"""``python -m benchmarks.page`` rebuilds the tables of the results page and the README."""

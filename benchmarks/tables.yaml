@@ -1,0 +1,114 @@
+# The tables of docs/results.md and the README. `python -m benchmarks.page` fills them in.
+# A row's gain is over the first row of its table.
+
+headline:
+  columns: [Method, Seeds, ACC, BWT, Published]
+  rows:
+    - {run: pmnist/gpm, label: "Permuted MNIST, GPM"}
+    - {run: pmnist/trgp, label: "Permuted MNIST, TRGP"}
+    - {run: cifar100-10/gpm, label: "CIFAR-100 in ten tasks, GPM"}
+
+pmnist:
+  columns: [Method, Seeds, ACC, BWT, Published, Against it, ACC by seed]
+  rows:
+    - {run: pmnist/gpm, within: 1}
+    - {run: pmnist/trgp, within: 1}
+    - {run: pmnist/gpm-sd}
+    - {run: pmnist/trgp-sd}
+
+cifar100-10:
+  columns: [Method, Seeds, ACC, BWT, Published, Against it, Epochs]
+  rows:
+    - {run: cifar100-10/gpm, within: 1.5}
+    - {run: cifar100-10/trgp, within: 1.5}
+    - {run: cifar100-10/gpm-sd}
+    - {run: cifar100-10/trgp-sd}
+
+resnets:
+  columns: [Arguments of `run`, Seeds, Published]
+  rows:
+    - {run: miniimagenet-20/gpm}
+    - {run: miniimagenet-20/gpm-sd}
+    - {run: miniimagenet-20/trgp}
+    - {run: miniimagenet-20/trgp-sd}
+    - {run: miniimagenet-20/sgp}
+    - {run: miniimagenet-20/adam-nscl-sd}
+    - {run: cifar100-10/adam-nscl}
+    - {run: cifar100-10/adam-nscl-sd}
+    - {run: cifar100-10/adns}
+    - {run: cifar100-20/adam-nscl}
+    - {run: cifar100-20/adam-nscl-sd}
+    - {run: cifar100-20/adns}
+    - {run: tinyimagenet-25/adam-nscl}
+    - {run: tinyimagenet-25/adns}
+
+ablation:
+  columns: [Arguments of `run`, Seeds, ACC, BWT, Protected, Gain by seed]
+  rows:
+    - {run: cifar100-10-short/gpm-sd train.epochs=16}
+    - {run: cifar100-10-short/gpm train.epochs=16 method.threshold=0.93}
+    - run: >-
+        cifar100-10-short/gpm-sd train.epochs=16
+        method.decoupling.split=false method.decoupling.plasticity_epsilon=0.972
+
+best-short:
+  columns: [Arguments of `run`, Seeds, Validation, ACC, BWT, Gain]
+  rows:
+    - {run: cifar100-10-short/gpm}
+    - run: >-
+        cifar100-10-short/gpm train.lr=0.2 train.head_lr=0.02
+        method.threshold=0.95 method.threshold_step=0
+    - {run: cifar100-10-short/best}
+
+baselines:
+  columns: [Method, Old data, ACC, BWT]
+  rows:
+    - {run: pmnist-short/naive}
+    - {run: pmnist-short/ewc}
+    - {run: pmnist-short/agem}
+    - {run: pmnist-short/gpm}
+    - {run: pmnist-short/gpm-sd, label: GPM+SD (a reconstruction)}
+    - {run: pmnist-short/trgp-sd, label: TRGP+SD (a reconstruction)}
+
+pmnist-short:
+  columns: [Method, Old data, Rate, Seeds, ACC, BWT, Validation, ACC by seed]
+  rows:
+    - {run: pmnist-short/naive}
+    - {run: pmnist-short/ewc}
+    - {run: pmnist-short/agem}
+    - {run: pmnist-short/gpm}
+    - {run: pmnist-short/gpm-sd}
+    - {run: pmnist-short/trgp-sd}
+
+cifar100-10-short:
+  columns: &short [Arguments of `run`, Seeds, ACC, BWT, Protected]
+  rows:
+    - {run: cifar100-10-short/naive}
+    - {run: cifar100-10-short/gpm}
+    - {run: cifar100-10-short/gpm-sd method.decoupling.accumulate=true}
+    - {run: cifar100-10-short/sgp}
+    - {run: cifar100-10-short/trgp}
+    - {run: cifar100-10-short/trgp-sd method.decoupling.accumulate=true}
+
+null-space-short:
+  columns: *short
+  rows:
+    - {run: cifar100-10-short/naive-adam}
+    - {run: cifar100-10-short/adam-nscl}
+    - {run: cifar100-10-short/adam-nscl-sd method.decoupling.accumulate=true}
+    - {run: cifar100-10-short/adns}
+
+twenty-tasks-short:
+  columns: *short
+  rows:
+    - {run: cifar100-20-short/gpm}
+    - {run: cifar100-20-short/gpm-sd}
+    - {run: cifar100-20-short/trgp-sd}
+    - {run: miniimagenet-20-short/gpm}
+    - {run: miniimagenet-20-short/gpm-sd}
+    - {run: miniimagenet-20-short/trgp-sd}
+
+miniimagenet-tenth:
+  columns: *short
+  rows:
+    - {run: miniimagenet-20-short/trgp-sd train.epochs=10 method.decoupling.accumulate=true}
