@@ -7,6 +7,7 @@ headline:
     - {run: pmnist/gpm, label: "Permuted MNIST, GPM"}
     - {run: pmnist/trgp, label: "Permuted MNIST, TRGP"}
     - {run: cifar100-10/gpm, label: "CIFAR-100 in ten tasks, GPM"}
+    - {run: cifar100-10/best, label: "CIFAR-100 in ten tasks, our `best` preset"}
 
 pmnist:
   columns: [Method, Seeds, ACC, BWT, Published, Against it, ACC by seed]
@@ -58,7 +59,16 @@ best-short:
     - run: >-
         cifar100-10-short/gpm train.lr=0.2 train.head_lr=0.02
         method.threshold=0.95 method.threshold_step=0
+    - run: >-
+        cifar100-10-short/gpm train.lr=0.2 train.head_lr=0.02
+        method.threshold=0.9 method.threshold_step=0
     - {run: cifar100-10-short/best}
+
+best:
+  columns: [Arguments of `run`, Seeds, Validation, ACC, BWT, Gain, Epochs]
+  rows:
+    - {run: cifar100-10/gpm}
+    - {run: cifar100-10/best}
 
 baselines:
   columns: [Method, Old data, ACC, BWT]
