@@ -140,8 +140,8 @@ def near(first, second, min_cosine):
 
 
 class Decoupled:
-    def __init__(self, base, min_cosine):
-        self.base, self.min_cosine = base, min_cosine
+    def __init__(self, base, min_cosine, accumulate=False):
+        self.base, self.min_cosine, self.accumulate = base, min_cosine, accumulate
         self.stability, self.covariance = base.basis, 0
 
     def __getattr__(self, name):
@@ -149,10 +149,11 @@ class Decoupled:
 
     def remember(self, rows):
         shared, _ = near(self.base.basis, self.base.alone(rows), self.min_cosine)
-        _, lacking = near(shared, self.stability, self.min_cosine)
-        summed = torch.linalg.qr(torch.cat([self.stability, lacking], dim=1)).Q
+        if self.accumulate:
+            _, lacking = near(shared, self.stability, self.min_cosine)
+            shared = torch.linalg.qr(torch.cat([self.stability, lacking], dim=1)).Q
         self.base.remember(rows)
-        self.stability, self.plasticity = near(self.base.basis, summed, self.min_cosine)
+        self.stability, self.plasticity = near(self.base.basis, shared, self.min_cosine)
         self.covariance = self.covariance + self.base.weigh(rows.T @ rows)
 
     def removed(self):

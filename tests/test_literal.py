@@ -12,6 +12,11 @@ from helpers import decaying_rows
 TASKS = 4
 # Loose, so that these small random tasks have a stability space.
 MIN_COSINE = 0.97
+READINGS = {
+    "base": None,
+    "sd": {"min_cosine": MIN_COSINE},
+    "accumulating-sd": {"min_cosine": MIN_COSINE, "accumulate": True},
+}
 DISTILLATION = {"head_epochs": 3, "head_lr": 0.1}
 CASES = {
     "gpm": ({"threshold": 0.9}, lambda size: literal.GPM(size, 0.9)),
@@ -46,17 +51,17 @@ class Model(nn.Module):
         }
 
 
-@pytest.mark.parametrize("decoupled", [False, True], ids=["base", "sd"])
+@pytest.mark.parametrize("reading", READINGS.values(), ids=READINGS)
 @pytest.mark.parametrize("method", CASES)
-def test_steps_equal_the_literal_formulas(method, decoupled):
+def test_steps_equal_the_literal_formulas(method, reading):
     settings, make_layer = CASES[method]
     model, shared = Model().double(), decaying_rows(23, 23, 0.5)
     layers = {"first": make_layer(24), "second": make_layer(20)}
-    if decoupled:
-        layers = {name: literal.Decoupled(layer, MIN_COSINE) for name, layer in layers.items()}
+    if reading:
+        layers = {name: literal.Decoupled(layer, **reading) for name, layer in layers.items()}
     reference = literal.Network(model.as_literal(), layers)
 
-    decoupling = SpaceDecoupling(min_cosine=MIN_COSINE) if decoupled else None
+    decoupling = SpaceDecoupling(**reading) if reading else None
     projector = Projector(model, method, samples=None, decoupling=decoupling, **settings)
     if layers["first"].trains_norms:
         optimizer = Adam(model.parameters(), lr=0.02, weight_decay=5e-2)
@@ -95,5 +100,5 @@ def test_steps_equal_the_literal_formulas(method, decoupled):
     # The problem must reach the cases that it is there for.
     spaces = projector.dimensions()["first"]
     assert 0 < spaces["free"] < 1
-    assert not decoupled or min(spaces["I_hat"], spaces["R_hat"]) > 0
+    assert not reading or min(spaces["I_hat"], spaces["R_hat"]) > 0
     assert method != "trgp" or len(projector.trust_regions()[3]["first"]) == 2
