@@ -95,7 +95,7 @@ cifar100-10-short:
   rows:
     - {run: cifar100-10-short/naive}
     - {run: cifar100-10-short/gpm}
-    - {run: cifar100-10-short/gpm-sd method.decoupling.accumulate=true}
+    - {run: cifar100-10-short/gpm-sd}
     - {run: cifar100-10-short/sgp}
     - {run: cifar100-10-short/trgp}
     - {run: cifar100-10-short/trgp-sd method.decoupling.accumulate=true}
