@@ -117,8 +117,3 @@ twenty-tasks-short:
     - {run: miniimagenet-20-short/gpm}
     - {run: miniimagenet-20-short/gpm-sd}
     - {run: miniimagenet-20-short/trgp-sd}
-
-miniimagenet-tenth:
-  columns: *short
-  rows:
-    - {run: miniimagenet-20-short/trgp-sd train.epochs=10 method.decoupling.accumulate=true}
