@@ -20,7 +20,7 @@ class Row(Settings):
     #: The arguments of ``avalanche-sd run``, without the seed.
     run: str
     label: str = ""
-    #: The target: an ACC this near to the published one, or above it.
+    #: The target: an ACC this near to the published one, on either side.
     within: float | None = None
 
     @cached_property
