@@ -1,7 +1,9 @@
 """However a run is stopped, the same command ends it exactly as an unbroken one would."""
 
 import errno
+import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -9,15 +11,18 @@ import sys
 import time
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from avalanche.training.plugins.clock import Clock
 
 from avalanche_sd.cli import main
+from avalanche_sd.experiments import progress
 from avalanche_sd.experiments.folder import locked
 from avalanche_sd.experiments.method_configs import BASELINES
 from avalanche_sd.methods import METHODS
+from avalanche_sd.schedule import Rate
 from copies import truncate, write_cifar_pickles
 from helpers import curves_in, results_in
 
@@ -92,6 +97,43 @@ def test_a_plateau_and_the_best_weights_survive(monkeypatch):
         assert main(command("trgp", "parts", *more)) == 130
     assert main(command("trgp", "parts", *more)) == 0
     assert_same_run("whole", "parts")
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [(None, ["00:08", "00:04"]), ("in the last epoch", ["00:04"]), ("after it", [])],
+)
+def test_the_time_left_is_right_when_tasks_stop_early(stop, expected, monkeypatch, capsys):
+    """An epoch takes a second. No loss is ever the best, so a task ends after 4 of its 50."""
+    more = ["train.schedule=plateau", "train.epochs=50", "train.patience=1"]
+    more += ["train.lr=0.1", "train.min_lr=0.01"]
+    observe, end_task = Rate.observe, Clock.after_training_exp
+    monkeypatch.setattr(Rate, "observe", lambda rate, loss: observe(rate, math.inf))
+
+    def end_or_stop(self, strategy, **kwargs):
+        if self.train_exp_counter == 1:
+            monkeypatch.setattr(Clock, "after_training_exp", end_task)
+            raise KeyboardInterrupt
+        end_task(self, strategy, **kwargs)
+
+    if stop == "in the last epoch":
+        interrupt(monkeypatch, 2, 4)
+    elif stop == "after it":
+        monkeypatch.setattr(Clock, "after_training_exp", end_or_stop)
+    if stop:
+        assert main(command("naive", "run", *more)) == 130
+    seconds, tick = [0.0], Clock.before_training_iteration
+
+    def tick_and_take_time(self, strategy, **kwargs):
+        tick(self, strategy, **kwargs)
+        seconds[0] += 1.001 / len(strategy.dataloader)  # the time left is rounded down
+
+    monkeypatch.setattr(Clock, "before_training_iteration", tick_and_take_time)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: seconds[0]))
+    capsys.readouterr()
+    assert main(command("naive", "run", *more)) == 0
+    assert results_in("run")["epochs"] == [4, 4, 4]
+    assert re.findall(r"\((.*) left\)", capsys.readouterr().err) == expected
 
 
 @pytest.mark.parametrize("method", ["adns", "adam-nscl-sd"])

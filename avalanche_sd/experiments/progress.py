@@ -2,6 +2,8 @@
 
 import sys
 import time
+from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from avalanche.core import SupervisedPlugin
@@ -13,17 +15,27 @@ SECONDS_BETWEEN_LINES = 60
 
 
 class Progress(SupervisedPlugin):
-    """Counts in tasks. One that stops early moves the count on, and so shortens the estimate."""
+    """Counts in epochs. Tasks may stop early, so each to come is taken to last as those so far did.
 
-    def __init__(self, title: str, tasks: int, tasks_done: float) -> None:
+    Args:
+        title: The name of the run.
+        tasks: How many it has.
+        limit: The most epochs that a task may take.
+        lengths: The epochs of each task that has ended.
+        within: The epochs of the next task that are done already.
+    """
+
+    def __init__(
+        self, title: str, tasks: int, limit: int, lengths: Sequence[int], within: int
+    ) -> None:
         super().__init__()
-        self._title, self._tasks, self._resumed_at = title, tasks, tasks_done
-        self._task = int(tasks_done)
+        self._title, self._tasks, self._limit, self._lengths = title, tasks, limit, list(lengths)
+        self._resumed_at = sum(lengths) + within
         self._started = self._last_line = time.monotonic()
         self._bar = tqdm(
             desc=title,
-            total=tasks,
-            initial=tasks_done,
+            total=self._resumed_at + self._epochs_left(within),
+            initial=self._resumed_at,
             bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed} elapsed, {remaining} left",
             mininterval=0.2,
             miniters=0,
@@ -34,29 +46,38 @@ class Progress(SupervisedPlugin):
         )
 
     def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        self._task = strategy.clock.train_exp_counter
         self._bar.set_description_str(self._place())
 
     def after_training_iteration(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        clock, epochs = strategy.clock, strategy.train_epochs
-        within = (clock.train_epoch_iterations + 1) / len(strategy.dataloader)
-        done = self._task + (clock.train_exp_epochs + within) / epochs
+        clock = strategy.clock
+        share = (clock.train_epoch_iterations + 1) / len(strategy.dataloader)
+        within = clock.train_exp_epochs + share
+        done = sum(self._lengths) + within
+        self._bar.total = done + self._epochs_left(within)
         self._bar.update(done - self._bar.n)
         if self._bar.disable and time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
-            self._report(f"epoch {clock.train_exp_epochs + 1} of {epochs}", done)
+            epoch = f"epoch {clock.train_exp_epochs + 1} of {strategy.train_epochs}"
+            self._report(f"{self._place()}: {epoch}", within)
 
-    def end_task(self, summary: str) -> None:
-        self._report(summary, self._task + 1)
+    def end_task(self, epochs: int, summary: str) -> None:
+        line = f"{self._place()}: {summary}"
+        self._lengths.append(epochs)
+        self._report(line, within=0)
 
     def close(self) -> None:
         self._bar.close()
 
     def _place(self) -> str:
-        return f"{self._title}, task {self._task + 1} of {self._tasks}"
+        return f"{self._title}, task {len(self._lengths) + 1} of {self._tasks}"
 
-    def _report(self, news: str, done: float) -> None:
+    def _epochs_left(self, within: float) -> float:
+        usual = fmean(self._lengths or [self._limit])
+        return usual * (self._tasks - len(self._lengths)) - min(within, usual)
+
+    def _report(self, line: str, within: float) -> None:
         self._last_line = time.monotonic()
-        if self._bar.disable and done < self._tasks:
-            pace = (self._last_line - self._started) / (done - self._resumed_at)
-            news += f" ({tqdm.format_interval(pace * (self._tasks - done))} left)"
-        tqdm.write(f"{self._place()}: {news}", file=sys.stderr)
+        trained, left = sum(self._lengths) + within - self._resumed_at, self._epochs_left(within)
+        if self._bar.disable and trained > 0 and left > 0:
+            pace = (self._last_line - self._started) / trained
+            line += f" ({tqdm.format_interval(pace * left)} left)"
+        tqdm.write(line, file=sys.stderr)

@@ -41,8 +41,8 @@ class Run:
         if done or epochs:
             place = f"epoch {epochs} of task {done + 1}" if epochs else f"task {done}"
             print(f"Resuming after {place} of {setup.tasks}.", file=sys.stderr)
-        within = epochs / strategy.train_epochs
-        progress = Progress(self._config.method.variant, setup.tasks, done + within)
+        title, lengths = self._config.method.variant, self._record["epochs"]
+        progress = Progress(title, setup.tasks, strategy.train_epochs, lengths, epochs)
         checkpoints = EpochCheckpoints(self._save_epoch, epoch, self._resume_epoch)
         strategy.plugins[:0] = [checkpoints, self._seeding, progress]
 
@@ -52,7 +52,8 @@ class Run:
                 self._learn(task)
                 self._charts.flush()
                 self._folder.save_checkpoint(self._checkpoint())
-                progress.end_task(f"ACC {setup.accuracy.acc:.1f}, BWT {setup.accuracy.bwt:z.1f}")
+                summary = f"ACC {setup.accuracy.acc:.1f}, BWT {setup.accuracy.bwt:z.1f}"
+                progress.end_task(self._record["epochs"][-1], summary)
         return self._folder.save_results(self._results())
 
     def _learn(self, task: int) -> None:
