@@ -7,6 +7,7 @@ headline:
     - {run: pmnist/gpm, label: "Permuted MNIST, GPM"}
     - {run: pmnist/trgp, label: "Permuted MNIST, TRGP"}
     - {run: cifar100-10/gpm, label: "CIFAR-100 in ten tasks, GPM"}
+    - {run: cifar100-10/trgp, label: "CIFAR-100 in ten tasks, TRGP"}
     - {run: cifar100-10/best, label: "CIFAR-100 in ten tasks, our `best` preset"}
 
 pmnist:
