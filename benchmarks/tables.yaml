@@ -19,16 +19,20 @@ pmnist:
     - {run: pmnist/trgp-sd}
 
 cifar100-10:
-  columns: [Method, Seeds, ACC, BWT, Published, Against it, Epochs]
+  columns: [Method, Seeds, ACC, BWT, Published, Against it, Epochs, Protected]
   rows:
     - {run: cifar100-10/gpm, within: 1.5}
     - {run: cifar100-10/trgp, within: 1.5}
     - {run: cifar100-10/gpm-sd}
     - {run: cifar100-10/trgp-sd}
 
-resnets:
+not-run:
   columns: [Arguments of `run`, Seeds, Published]
   rows:
+    - {run: cifar100-10/sgp}
+    - {run: cifar100-20/gpm}
+    - {run: cifar100-20/trgp}
+    - {run: cifar100-20/sgp}
     - {run: miniimagenet-20/gpm}
     - {run: miniimagenet-20/gpm-sd}
     - {run: miniimagenet-20/trgp}
