@@ -67,6 +67,7 @@ best-short:
     - run: >-
         cifar100-10-short/gpm train.lr=0.2 train.head_lr=0.02
         method.threshold=0.9 method.threshold_step=0
+    - {run: cifar100-10-short/best method.decoupling=false}
     - {run: cifar100-10-short/best}
 
 best:

@@ -16,7 +16,7 @@ from avalanche_sd.methods import METHODS
 from helpers import relative_change, weights
 
 BENCHMARKS = ["pmnist", "cifar100-10", "cifar100-20", "miniimagenet-20", "tinyimagenet-25"]
-BEST = {"cifar100-10/best": "trgp", "cifar100-10-short/best": "trgp"}
+BEST = {"cifar100-10/best": "trgp", "cifar100-10-short/best": "trgp-sd"}
 
 
 def load(name, *overrides):

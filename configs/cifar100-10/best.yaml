@@ -2,4 +2,4 @@
 extends: cifar100-10-short/best
 train: {epochs: 32}
 # Old outputs drift with each step, so a longer task is held harder.
-method: {softness: 0.001}
+method: {softness: 0.001, decoupling: false}
