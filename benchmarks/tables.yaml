@@ -74,6 +74,13 @@ best:
   columns: [Arguments of `run`, Seeds, Validation, ACC, BWT, Gain, Epochs]
   rows:
     - {run: cifar100-10/gpm}
+    - {run: cifar100-10-short/gpm train.epochs=16 method.threshold=0.93}
+    - run: >-
+        cifar100-10-short/gpm train.epochs=16 train.lr=0.2 train.head_lr=0.02
+        method.threshold=0.97 method.threshold_step=0
+    - run: >-
+        cifar100-10-short/gpm train.epochs=32 train.lr=0.2 train.head_lr=0.02
+        method.threshold=0.97 method.threshold_step=0
     - {run: cifar100-10/best}
 
 baselines:
