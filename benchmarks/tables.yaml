@@ -81,6 +81,7 @@ best:
     - run: >-
         cifar100-10-short/gpm train.epochs=32 train.lr=0.2 train.head_lr=0.02
         method.threshold=0.97 method.threshold_step=0
+    - {run: cifar100-10/best method.decoupling=true}
     - {run: cifar100-10/best}
 
 baselines:
