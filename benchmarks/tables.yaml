@@ -68,6 +68,7 @@ best-short:
         cifar100-10-short/gpm train.lr=0.2 train.head_lr=0.02
         method.threshold=0.9 method.threshold_step=0
     - {run: cifar100-10-short/best method.decoupling=false}
+    - {run: cifar100-10-short/best method.samples=null}
     - {run: cifar100-10-short/best}
 
 best:
@@ -75,6 +76,7 @@ best:
   rows:
     - {run: cifar100-10/gpm}
     - {run: cifar100-10-short/gpm train.epochs=16 method.threshold=0.93}
+    - {run: cifar100-10-short/gpm train.epochs=32 method.threshold=0.95}
     - run: >-
         cifar100-10-short/gpm train.epochs=16 train.lr=0.2 train.head_lr=0.02
         method.threshold=0.97 method.threshold_step=0
