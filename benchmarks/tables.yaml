@@ -67,8 +67,9 @@ best-short:
     - run: >-
         cifar100-10-short/gpm train.lr=0.2 train.head_lr=0.02
         method.threshold=0.9 method.threshold_step=0
-    - {run: cifar100-10-short/best method.decoupling=false}
-    - {run: cifar100-10-short/best method.samples=null}
+    - run: cifar100-10-short/best train.optimizer=sgd train.lr=0.2 train.head_lr=0.02 method.decoupling=false
+    - run: cifar100-10-short/best train.optimizer=sgd train.lr=0.2 train.head_lr=0.02 method.samples=null
+    - run: cifar100-10-short/best train.optimizer=sgd train.lr=0.2 train.head_lr=0.02
     - {run: cifar100-10-short/best}
 
 best:
