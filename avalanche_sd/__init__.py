@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from avalanche_sd.checkpoints import load_checkpoint, save_checkpoint
+    from avalanche_sd.engine.layers.registered import register_layer
     from avalanche_sd.errors import InputError, NumericalError, ProjectionWarning
-    from avalanche_sd.experiments.trained import load_run
-    from avalanche_sd.layers.registered import register_layer
+    from avalanche_sd.experiments.running.trained import load_run
     from avalanche_sd.methods.decoupling import SpaceDecoupling
     from avalanche_sd.plugins import (
         AdamNSCLPlugin,
@@ -55,9 +55,9 @@ _HOMES = {
     **{name: "plugins" for name in __all__ if name.endswith("Plugin")},
     **dict.fromkeys(["InputError", "NumericalError", "ProjectionWarning"], "errors"),
     **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "checkpoints"),
-    "load_run": "experiments.trained",
+    "load_run": "experiments.running.trained",
     "Projector": "projector",
-    "register_layer": "layers.registered",
+    "register_layer": "engine.layers.registered",
     "SpaceDecoupling": "methods.decoupling",
 }
 

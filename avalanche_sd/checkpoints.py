@@ -15,11 +15,11 @@ from avalanche.training.plugins.clock import Clock
 from avalanche.training.templates import SupervisedTemplate
 from avalanche.training.templates.base_sgd import PeriodicEval
 
-from avalanche_sd import snapshots, storage
 from avalanche_sd.errors import InputError, ProjectionWarning, abridge
 from avalanche_sd.metrics import AccuracyMatrix
-from avalanche_sd.naming import unwrapped
 from avalanche_sd.plugins.projection import plugin_of
+from avalanche_sd.utils import atomic_files, training_state
+from avalanche_sd.utils.module_tree import unwrapped
 
 __all__ = ["load_checkpoint", "save_checkpoint"]
 
@@ -47,14 +47,14 @@ def save_checkpoint(strategy: SupervisedTemplate, path: Location) -> None:
         )
     state = {
         "model": unwrapped(strategy.model).state_dict(),
-        "optimizer": snapshots.optimizer_state(strategy.optimizer, strategy.model),
+        "optimizer": training_state.optimizer_state(strategy.optimizer, strategy.model),
         "projector": plugin.projector.state_dict() if plugin else None,
         "clock": dict(vars(strategy.clock)),
-        "generators": snapshots.generator_states(strategy.device),
+        "generators": training_state.generator_states(strategy.device),
         "accuracy": [matrix.result() for matrix in _matrices(strategy)],
     }
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    storage.save(Path(path), state, FORMAT)
+    atomic_files.save(Path(path), state, FORMAT)
 
 
 def load_checkpoint(strategy: SupervisedTemplate, path: Location, stream: Iterable[Any]) -> int:
@@ -65,7 +65,7 @@ def load_checkpoint(strategy: SupervisedTemplate, path: Location, stream: Iterab
     """
     if not Path(path).exists():
         return 0
-    state = storage.load(Path(path), FORMAT, "Load another copy, or delete it to start again.")
+    state = atomic_files.load(Path(path), FORMAT, "Load another copy, or delete it to start again.")
     plugin = plugin_of(strategy)
     try:
         done = state["clock"]["train_exp_counter"]
@@ -76,11 +76,11 @@ def load_checkpoint(strategy: SupervisedTemplate, path: Location, stream: Iterab
             plugin.projector.model = strategy.model
             plugin.projector.load_state_dict(state["projector"])
         unwrapped(strategy.model).load_state_dict(state["model"])
-        snapshots.restore_optimizer(strategy.optimizer, strategy.model, state["optimizer"])
+        training_state.restore_optimizer(strategy.optimizer, strategy.model, state["optimizer"])
         vars(strategy.clock).update({key: state["clock"][key] for key in vars(strategy.clock)})
         for matrix, rows in zip(_matrices(strategy), state["accuracy"], strict=False):
             matrix.restore(rows)
-        snapshots.restore_generators(state["generators"], strategy.device)
+        training_state.restore_generators(state["generators"], strategy.device)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(
             f"{path} does not fit this strategy: {' '.join(str(error).split())[:300]}\n"

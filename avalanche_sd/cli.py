@@ -9,8 +9,8 @@ from typing import Any
 
 from avalanche_sd import __version__
 from avalanche_sd.errors import InputError, suggest
+from avalanche_sd.experiments.config.presets import presets
 from avalanche_sd.experiments.exits import exit_status
-from avalanche_sd.experiments.presets import presets
 
 _STYLE: dict[str, Any] = {
     "epilog": """examples:
@@ -44,7 +44,7 @@ def _dispatch(argv: list[str]) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    from avalanche_sd.experiments.launch import launch
+    from avalanche_sd.experiments.running.launch import launch
 
     words = [word for word in (options.config, *options.overrides) if word is not None]
     has_config = bool(words) and ("=" not in words[0] or Path(words[0]).is_file())
@@ -55,7 +55,7 @@ def _run(options: argparse.Namespace) -> None:
 def _compare(options: argparse.Namespace) -> None:
     from avalanche_sd.experiments.comparing import Resources, compare
     from avalanche_sd.experiments.comparing.plan import Request
-    from avalanche_sd.experiments.documents import parse_override
+    from avalanche_sd.experiments.config.documents import parse_override
 
     # A list of methods or seeds takes in the overrides that follow it.
     taken = [word for word in (*options.methods, *options.seeds) if "=" in word]

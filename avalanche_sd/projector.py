@@ -12,30 +12,37 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from avalanche_sd.companions.anchors import AnchorPenalty
-from avalanche_sd.companions.distillation import Teacher
-from avalanche_sd.companions.scaling import Scaling
-from avalanche_sd.coverage import check_coverage, exempt
-from avalanche_sd.distributed import Peers
-from avalanche_sd.enforcement.guard import Guard
-from avalanche_sd.enforcement.optimizers import innermost
-from avalanche_sd.enforcement.watchdog import Watchdog
+from avalanche_sd.engine.batches.runner import (
+    Criterion,
+    Feeder,
+    Forward,
+    Mask,
+    check_iterable,
+    without_labels,
+)
+from avalanche_sd.engine.batches.sampling import Indexed, sample
+from avalanche_sd.engine.enforcement.drift import Watchdog
+from avalanche_sd.engine.enforcement.optimizers import innermost
+from avalanche_sd.engine.enforcement.step_hooks import Guard
+from avalanche_sd.engine.layers import find_layers
+from avalanche_sd.engine.layers.support import check_initialised, check_supported
+from avalanche_sd.engine.overview import Overview, dimensions
+from avalanche_sd.engine.remember import remembered
+from avalanche_sd.engine.selection import check_coverage, exempt
+from avalanche_sd.engine.state import State
 from avalanche_sd.errors import InputError, ProjectionWarning, suggest
-from avalanche_sd.feeding import Criterion, Feeder, Forward, Mask, check_iterable, without_labels
-from avalanche_sd.layers import find_layers
-from avalanche_sd.layers.support import check_initialised, check_supported
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.methods import decouple, make_base
 from avalanche_sd.methods.adam_nscl import AdamNSCL
 from avalanche_sd.methods.adns import AdNS
 from avalanche_sd.methods.decoupling import SpaceDecoupling
-from avalanche_sd.methods.trgp import TRGP
-from avalanche_sd.naming import names_by_id, parameters_of, unwrapped
-from avalanche_sd.remembering import remembered
-from avalanche_sd.reporting import Overview, dimensions
-from avalanche_sd.sampling import Indexed, sample
-from avalanche_sd.settings import Seed, Settings
-from avalanche_sd.state import State
+from avalanche_sd.methods.extensions.distillation import Teacher
+from avalanche_sd.methods.extensions.norm_ewc import AnchorPenalty
+from avalanche_sd.methods.trgp.method import TRGP
+from avalanche_sd.methods.trgp.scaling import Scaling
+from avalanche_sd.utils.distributed import Peers
+from avalanche_sd.utils.module_tree import names_by_id, parameters_of, unwrapped
+from avalanche_sd.utils.settings import Seed, Settings
 
 
 class _Sampling(Settings):

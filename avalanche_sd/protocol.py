@@ -15,15 +15,15 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from avalanche_sd.distributed import Peers
+from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.errors import InputError, NumericalError
-from avalanche_sd.layers.norms import norm_tensors
 from avalanche_sd.models.heads import head_prefixes
-from avalanche_sd.modes import evaluating
-from avalanche_sd.naming import parameters_of
-from avalanche_sd.nested import map_tensors
-from avalanche_sd.schedule import Rate, Schedule
 from avalanche_sd.streams.batches import Batches
+from avalanche_sd.utils.distributed import Peers
+from avalanche_sd.utils.eval_mode import evaluating
+from avalanche_sd.utils.lr_schedule import Rate, Schedule
+from avalanche_sd.utils.module_tree import parameters_of
+from avalanche_sd.utils.nested import map_tensors
 
 __all__ = ["TrainingProtocol", "parameter_groups"]
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from avalanche_sd.enforcement.input_side import InputSide
+from avalanche_sd.engine.enforcement.input_side import InputSide
 
 # Importing Avalanche writes to the home folder, so tests get one of their own.
 _HOME = tempfile.TemporaryDirectory(prefix="avalanche-sd-home-")

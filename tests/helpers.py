@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
-from avalanche_sd.naming import unwrapped
+from avalanche_sd.utils.module_tree import unwrapped
 
 ROOT = Path(__file__).resolve().parents[1]
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from avalanche_sd.cli import main
-from avalanche_sd.experiments import baselines
-from avalanche_sd.experiments.method_configs import BASELINES
+from avalanche_sd.experiments.config.method_configs import BASELINES
+from avalanche_sd.experiments.running import baselines
 from copies import write_cifar_pickles
 from helpers import QUICK, relative_change, results_in
 

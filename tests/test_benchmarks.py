@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 import torch
 
-from avalanche_sd.layers import find_layers
+from avalanche_sd.engine.layers import find_layers
 from benchmarks.speed.__main__ import VARIANTS, main
 from benchmarks.speed.cases import CASES, RECORDS
 from benchmarks.speed.contestants import Contest
@@ -53,7 +53,7 @@ def test_every_method_has_sizes_for_every_layer(network):
 
 @pytest.mark.parametrize("table", ["step", "epoch", "tasks", "rebuild", "covariance"])
 def test_the_command_prints_ratios(table, capsys, monkeypatch):
-    monkeypatch.setattr("avalanche_sd.experiments.machine.keep_freed_memory", lambda: None)
+    monkeypatch.setattr("avalanche_sd.experiments.running.machine.keep_freed_memory", lambda: None)
     for name in ("alexnet", "preact-resnet18"):
         monkeypatch.setitem(CASES, name, CASES["mlp"]._replace(steps=2))
     options = "--networks mlp --methods gpm --seconds 0 --rounds 1 --device cpu"

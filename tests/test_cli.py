@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 
 from avalanche_sd.cli import main
-from avalanche_sd.experiments import progress
+from avalanche_sd.experiments.running import progress
 from copies import truncate, write_cifar_pickles, write_mnist
 from helpers import QUICK, curves_in, results_in
 

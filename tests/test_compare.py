@@ -14,12 +14,13 @@ import pytest
 import torch
 
 from avalanche_sd.cli import main
-from avalanche_sd.experiments import catalog, documents
 from avalanche_sd.experiments.comparing import local, slurm
 from avalanche_sd.experiments.comparing.job import Job
 from avalanche_sd.experiments.comparing.plan import Request, plan
-from avalanche_sd.experiments.config import Config
-from avalanche_sd.experiments.folder import RunFolder
+from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.schema import Config
+from avalanche_sd.experiments.running import catalog
+from avalanche_sd.experiments.running.folder import RunFolder
 from helpers import QUICK, assert_equal_weights, results_in
 
 pytestmark = pytest.mark.usefixtures("empty_folder")

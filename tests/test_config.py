@@ -1,8 +1,8 @@
 import pytest
 
 from avalanche_sd import InputError, SpaceDecoupling
-from avalanche_sd.experiments import documents, yaml_text
-from avalanche_sd.experiments.config import Config
+from avalanche_sd.experiments.config import documents, yaml_text
+from avalanche_sd.experiments.config.schema import Config
 
 TEXT = "extends: digits/gpm\n# café\ntrain:\n  lr: 1e-2\n  epochs: 3\n"
 

@@ -15,12 +15,12 @@ from torch import nn
 import avalanche_sd
 from avalanche_sd import InputError, NumericalError, Projector
 from avalanche_sd.cli import main
-from avalanche_sd.experiments import documents
-from avalanche_sd.experiments.config import Config
+from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.methods import METHODS
-from avalanche_sd.nested import tensors_in
 from avalanche_sd.strategies import strategy_type
 from avalanche_sd.streams import permuted_digits
+from avalanche_sd.utils.nested import tensors_in
 from helpers import (
     assert_orthonormal,
     build,

@@ -8,13 +8,13 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from avalanche_sd import Projector, SpaceDecoupling
-from avalanche_sd.enforcement import watchdog
+from avalanche_sd.engine.enforcement import drift
 from avalanche_sd.errors import ProjectionWarning
 from avalanche_sd.methods import METHODS
 from avalanche_sd.models import MLP
-from avalanche_sd.nested import tensors_in
 from avalanche_sd.strategies import strategy_type
 from avalanche_sd.streams import TensorBatches, permuted_digits
+from avalanche_sd.utils.nested import tensors_in
 from fake_device import FAKE, FakeDevice
 from helpers import build, learn, loss_on, random_task, small_mlp, train
 
@@ -34,7 +34,7 @@ class WaitCounter(SupervisedPlugin):
 @pytest.mark.parametrize("loader", [[TensorBatches()], []], ids=["tensors", "avalanche"])
 @pytest.mark.parametrize("method", ["naive", *METHODS])
 def test_no_step_waits_for_the_device(method, loader, monkeypatch):
-    monkeypatch.setattr(watchdog, "STEPS_BETWEEN_CHECKS", 3)
+    monkeypatch.setattr(drift, "STEPS_BETWEEN_CHECKS", 3)
     kind = Naive if method == "naive" else strategy_type(method)
     options = {"trgp": {"trust": 0.0}, "adns": {"head_epochs": 0}}.get(method, {})
     stream = permuted_digits(tasks=2).train_stream

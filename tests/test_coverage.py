@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.optim import SGD, AdamW
 
-from avalanche_sd import InputError, ProjectionWarning, Projector, memory, register_layer
+from avalanche_sd import InputError, ProjectionWarning, Projector, register_layer
+from avalanche_sd.utils import free_memory
 from helpers import EXACT, predict, random_task, relative_change, train, weights
 from zoo import Lambda
 
@@ -259,8 +260,8 @@ def test_few_rows_of_a_wide_layer_fit_unless_the_method_needs_the_whole_matrix()
 
 
 def test_the_budget_counts_all_layers_and_a_containers_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "own")
+    monkeypatch.setattr(free_memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(free_memory, "_MEMBERSHIP", tmp_path / "own")
     (tmp_path / "own").write_text("0::/\n")
     (tmp_path / "memory.stat").write_text("anon 1000000\nfile 5\n")
     (tmp_path / "memory.max").write_text("1800000\n")

@@ -4,10 +4,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from avalanche_sd import SpaceDecoupling
+from avalanche_sd.engine.method import BaseMethod, Position
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.ranks import ratio_rank
-from avalanche_sd.methods.base import BaseMethod, Position
 from avalanche_sd.methods.decoupling import Decoupled
 from avalanche_sd.methods.gpm import GPM
 from helpers import (

@@ -8,10 +8,10 @@ import torch
 
 from avalanche_sd import Projector, SpaceDecoupling
 from avalanche_sd.cli import main
-from avalanche_sd.experiments import documents
-from avalanche_sd.experiments.config import Config
-from avalanche_sd.experiments.method_configs import BASELINES
-from avalanche_sd.experiments.presets import presets
+from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.method_configs import BASELINES
+from avalanche_sd.experiments.config.presets import presets
+from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.methods import METHODS
 from helpers import ROOT
 

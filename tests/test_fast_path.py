@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from avalanche_sd import Projector, SpaceDecoupling
-from avalanche_sd.enforcement.input_side import InputSide
+from avalanche_sd.engine.enforcement.input_side import InputSide
 from helpers import onto, seeds
 
 

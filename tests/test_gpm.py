@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from avalanche_sd.engine.method import Position
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.methods.base import Position
 from avalanche_sd.methods.gpm import GPM
 from avalanche_sd.methods.thresholds import threshold_of
 from helpers import assert_orthonormal, assert_same_space, decaying_rows, onto, randn, seeds

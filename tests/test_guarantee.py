@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import SGD, AdamW
 
 from avalanche_sd import Projector
-from avalanche_sd.nested import map_tensors
+from avalanche_sd.utils.nested import map_tensors
 from helpers import EXACT, convolutions, relative_change
 from zoo import REAL, TOYS, ZOO, run
 

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from avalanche_sd import InputError, memory
+from avalanche_sd import InputError
 from avalanche_sd.data import folders
 from avalanche_sd.data.folders import ImageFolders
 from avalanche_sd.streams import split_image_folders
+from avalanche_sd.utils import free_memory
 from copies import assert_split, encoded, photo, truncate, write_photos
 
 #: In label order. One is called as a split is.
@@ -225,12 +226,12 @@ def test_data_too_large_for_a_jobs_memory_is_refused_before_it_is_decoded(
     (groups / "job/step").mkdir(parents=True)
     for name, text in (
         ("own", "0::/job/step"),
-        ("job/step/memory.max", "max"),
-        ("job/memory.max", "15000"),
+        ("job/step/free_memory.max", "max"),
+        ("job/free_memory.max", "15000"),
     ):
         (groups / name).write_text(f"{text}\n")
-    monkeypatch.setattr(memory, "_MEMBERSHIP", groups / "own")
-    monkeypatch.setattr(memory, "_GROUPS", groups)
+    monkeypatch.setattr(free_memory, "_MEMBERSHIP", groups / "own")
+    monkeypatch.setattr(free_memory, "_GROUPS", groups)
     assert_usual(root)
     monkeypatch.setattr(folders, "as_shown", None)
     with pytest.raises(InputError, match=r"24 images .* 15 kB is free\. Lower size to 8 or less"):

@@ -12,7 +12,7 @@ from PIL import Image
 from torchvision.transforms import ToTensor
 
 from avalanche_sd import InputError
-from avalanche_sd.data import photos
+from avalanche_sd.data import decoding
 from avalanche_sd.data.miniimagenet import MINIIMAGENET
 from avalanche_sd.data.tinyimagenet import TINYIMAGENET
 from avalanche_sd.models import MLP
@@ -165,8 +165,8 @@ def test_without_a_path_it_asks_for_one():
 
 
 def test_images_are_decoded_once_unless_the_cache_is_damaged(mini, cache, monkeypatch):
-    decoded, open_image = [], photos.as_stored
-    monkeypatch.setattr(photos, "as_stored", lambda *a: decoded.append(1) or open_image(*a))
+    decoded, open_image = [], decoding.as_stored
+    monkeypatch.setattr(decoding, "as_stored", lambda *a: decoded.append(1) or open_image(*a))
     files = sorted(mini.rglob("*"))
     for expected in (600, 600):
         assert_split(MINIIMAGENET.load(mini))

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from avalanche_sd.capture import capture
-from avalanche_sd.feeding import Feeder
-from avalanche_sd.layers import conv, find_layers
+from avalanche_sd.engine.batches.runner import Feeder
+from avalanche_sd.engine.capture import capture
+from avalanche_sd.engine.layers import conv, find_layers
 from helpers import convolutions, randn
 
 

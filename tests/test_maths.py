@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from avalanche_sd import NumericalError
+from avalanche_sd.maths.accumulator import CovarianceStream
 from avalanche_sd.maths.constraint import Constraint, Operator
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.linalg import eigh
 from avalanche_sd.maths.ranks import energy_rank, ratio_rank
-from avalanche_sd.maths.stream import CovarianceStream
 from helpers import assert_orthonormal, decaying_rows, orthonormal, randn, removed_by, seeds
 
 CPU = torch.device("cpu")

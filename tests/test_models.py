@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from avalanche_sd.layers import find_layers
+from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.models import MLP, AlexNet, PreActResNet18, ReducedResNet18
 from helpers import relative_change
 

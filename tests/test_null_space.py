@@ -9,9 +9,9 @@ from torch import nn
 from torch.optim import Adam
 
 from avalanche_sd import AdamNSCL, AdNS, InputError, ProjectionWarning, Projector, SpaceDecoupling
+from avalanche_sd.engine.method import Position
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.methods import adam_nscl, adns
-from avalanche_sd.methods.base import Position
 from avalanche_sd.protocol import TrainingProtocol, parameter_groups
 from avalanche_sd.streams import permuted_digits
 from helpers import (

@@ -7,11 +7,12 @@ import torch
 from avalanche_sd import SpaceDecoupling
 from avalanche_sd.data.images import DataSet, Images
 from avalanche_sd.data.locate import Source
-from avalanche_sd.experiments import catalog, documents
-from avalanche_sd.experiments.config import BENCHMARKS as BENCHMARK_SHAPES
-from avalanche_sd.experiments.config import Config
-from avalanche_sd.experiments.method_configs import BASELINES
-from avalanche_sd.experiments.presets import presets
+from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.method_configs import BASELINES
+from avalanche_sd.experiments.config.presets import presets
+from avalanche_sd.experiments.config.schema import BENCHMARKS as BENCHMARK_SHAPES
+from avalanche_sd.experiments.config.schema import Config
+from avalanche_sd.experiments.running import catalog
 from avalanche_sd.methods import METHODS
 from helpers import relative_change, weights
 

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from avalanche_sd.cli import main
-from avalanche_sd.experiments import documents
-from avalanche_sd.experiments.config import Config
+from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.reports import figures, formats
 from avalanche_sd.experiments.reports.groups import benchmarks_in, find_results
 from avalanche_sd.experiments.reports.published import FIGURES

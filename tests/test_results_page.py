@@ -8,8 +8,8 @@ import pytest
 
 from avalanche_sd import SpaceDecoupling
 from avalanche_sd.errors import InputError
-from avalanche_sd.experiments import documents
-from avalanche_sd.experiments.config import Config
+from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.schema import Config
 from benchmarks.decoupling.supplement import distance
 from benchmarks.page.__main__ import PAGES, rebuild
 

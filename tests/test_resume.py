@@ -18,11 +18,11 @@ import torch
 from avalanche.training.plugins.clock import Clock
 
 from avalanche_sd.cli import main
-from avalanche_sd.experiments import progress
-from avalanche_sd.experiments.folder import locked
-from avalanche_sd.experiments.method_configs import BASELINES
+from avalanche_sd.experiments.config.method_configs import BASELINES
+from avalanche_sd.experiments.running import progress
+from avalanche_sd.experiments.running.folder import locked
 from avalanche_sd.methods import METHODS
-from avalanche_sd.schedule import Rate
+from avalanche_sd.utils.lr_schedule import Rate
 from copies import truncate, write_cifar_pickles
 from helpers import curves_in, results_in
 

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from avalanche_sd.sampling import Indexed, sample
+from avalanche_sd.engine.batches.sampling import Indexed, sample
 from helpers import seeds
 
 

@@ -11,14 +11,14 @@ from torch import nn
 from torch.nn.functional import pad
 
 from avalanche_sd import AdNS
-from avalanche_sd.capture import capture
-from avalanche_sd.companions.rescaled import Rescaling, rescaled
-from avalanche_sd.feeding import Feeder
-from avalanche_sd.layers import find_layers
-from avalanche_sd.maths.regions import Region
+from avalanche_sd.engine.batches.runner import Feeder
+from avalanche_sd.engine.batches.tagged import Origin, TracedBatch
+from avalanche_sd.engine.capture import capture
+from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.maths.windows import WindowSums
+from avalanche_sd.methods.trgp.region import Region
+from avalanche_sd.methods.trgp.scaled_layer import Rescaling, rescaled
 from avalanche_sd.models import MLP
-from avalanche_sd.origins import Origin, TracedBatch
 from avalanche_sd.streams import TensorBatches, permuted_digits
 from helpers import build, convolutions, orthonormal, randn, seeds, weights
 

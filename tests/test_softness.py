@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from avalanche_sd import InputError, Projector, SpaceDecoupling
+from avalanche_sd.engine.method import Position
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.methods import METHODS
-from avalanche_sd.methods.base import Position
 from helpers import decaying_rows, removed_by, seeds, through_a_file
 
 SIZE = 12

@@ -16,10 +16,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 from avalanche_sd import TRGP, InputError, NumericalError, Projector, SpaceDecoupling, TRGPPlugin
-from avalanche_sd.enforcement.input_side import InputSide
+from avalanche_sd.engine.enforcement.input_side import InputSide
+from avalanche_sd.engine.method import Position
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.methods import trgp
-from avalanche_sd.methods.base import Position
 from avalanche_sd.metrics import TrustRegions
 from avalanche_sd.models import MLP
 from avalanche_sd.protocol import TrainingProtocol, validate

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from avalanche_sd import register_layer
-from avalanche_sd.feeding import logits_of
+from avalanche_sd.engine.batches.runner import logits_of
 
 WIDTH = 48
 

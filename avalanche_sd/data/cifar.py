@@ -7,10 +7,10 @@ from pathlib import Path, PurePosixPath
 from avalanche_sd.data import parquet
 from avalanche_sd.data.cifar_formats import CLASSES, SHAPE, from_pickle, from_pngs, from_records
 from avalanche_sd.data.classes import check_counts, class_names
+from avalanche_sd.data.decoding import Labelled
 from avalanche_sd.data.files import list_files
 from avalanche_sd.data.images import DataSet, Images
 from avalanche_sd.data.locate import Source
-from avalanche_sd.data.photos import Labelled
 from avalanche_sd.errors import InputError
 
 __all__ = ["CIFAR100", "CLASSES", "SHAPE"]

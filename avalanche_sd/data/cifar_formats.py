@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from avalanche_sd.data.decoding import Labelled, opened
 from avalanche_sd.data.files import Files
 from avalanche_sd.data.images import Images
-from avalanche_sd.data.photos import Labelled, opened
 from avalanche_sd.data.pickles import load_dict
 from avalanche_sd.errors import InputError
 

@@ -8,14 +8,14 @@ from pathlib import Path, PurePosixPath
 
 from avalanche_sd.data.cache import cached
 from avalanche_sd.data.classes import composed, in_label_order
+from avalanche_sd.data.decoding import Labelled, Plan, assemble
 from avalanche_sd.data.files import list_files, open_files, read_files
+from avalanche_sd.data.image_file import as_shown
 from avalanche_sd.data.images import DataSet
 from avalanche_sd.data.locate import Location
-from avalanche_sd.data.photos import Labelled, Plan, assemble
-from avalanche_sd.data.pictures import as_shown
 from avalanche_sd.errors import InputError, abridge
-from avalanche_sd.memory import free_memory
-from avalanche_sd.text import byte_size
+from avalanche_sd.utils.free_memory import free_memory
+from avalanche_sd.utils.text import byte_size
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"}
 _SUFFIXES |= {".ppm", ".pgm"}

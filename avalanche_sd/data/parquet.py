@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from avalanche_sd.data.decoding import Labelled
 from avalanche_sd.data.files import DAMAGE, Files, open_files
-from avalanche_sd.data.photos import Labelled
 from avalanche_sd.errors import InputError, abridge
 
 SHARD = r"(train|val|test)(?:id|idation)?(?:-(\d+)-of-(\d+))?(?:-.*)?\.parquet"

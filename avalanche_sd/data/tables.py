@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from avalanche_sd.data.classes import composed
-from avalanche_sd.data.photos import is_photo
+from avalanche_sd.data.decoding import is_photo
 from avalanche_sd.errors import InputError
-from avalanche_sd.text import decode_text
+from avalanche_sd.utils.text import decode_text
 
 _LABEL_COLUMNS = ("label", "class", "wnid")
 

@@ -3,10 +3,10 @@
 from pathlib import Path, PurePosixPath
 
 from avalanche_sd.data.cache import cached
+from avalanche_sd.data.decoding import Plan, decode, is_photo, opened
 from avalanche_sd.data.files import list_files, read_files
 from avalanche_sd.data.images import DataSet
 from avalanche_sd.data.locate import Source
-from avalanche_sd.data.photos import Plan, decode, is_photo, opened
 from avalanche_sd.data.tables import Album
 from avalanche_sd.errors import InputError
 

@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from avalanche_sd.engine.method import BaseMethod, Method
 from avalanche_sd.errors import InputError, suggest
 from avalanche_sd.methods.adam_nscl import AdamNSCL
 from avalanche_sd.methods.adns import AdNS
-from avalanche_sd.methods.base import BaseMethod, Method
 from avalanche_sd.methods.decoupling import Decoupled, SpaceDecoupling
 from avalanche_sd.methods.gpm import GPM
 from avalanche_sd.methods.sgp import SGP
-from avalanche_sd.methods.trgp import TRGP
+from avalanche_sd.methods.trgp.method import TRGP
 
 METHODS: dict[str, type[BaseMethod]] = {
     "gpm": GPM,

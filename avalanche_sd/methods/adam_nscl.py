@@ -5,10 +5,10 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field
 from torch import Tensor
 
+from avalanche_sd.engine.method import BaseMethod, Memory, Position
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.ranks import ratio_rank
-from avalanche_sd.methods.base import BaseMethod, Memory, Position
-from avalanche_sd.settings import Count, NonNegative, Real
+from avalanche_sd.utils.settings import Count, NonNegative, Real
 
 Ratio = Annotated[Real, Field(ge=1)]
 

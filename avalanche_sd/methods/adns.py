@@ -9,11 +9,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from avalanche_sd.engine.method import Memory, Position
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.linalg import eigh
 from avalanche_sd.methods.adam_nscl import AdamNSCL, Ratio
-from avalanche_sd.methods.base import Memory, Position
-from avalanche_sd.settings import Count, Integer, NonNegative, Positive, Share
+from avalanche_sd.utils.settings import Count, Integer, NonNegative, Positive, Share
 
 #: Squared singular values this close count as equal.
 TIE = 1e-6

@@ -11,12 +11,12 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from avalanche_sd.engine.method import BaseMethod, Memory, Method, Position
 from avalanche_sd.maths import bases
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.linalg import Spectrum, eigh
-from avalanche_sd.methods.base import BaseMethod, Memory, Method, Position
-from avalanche_sd.settings import NonNegative, Real, Settings, Share
+from avalanche_sd.utils.settings import NonNegative, Real, Settings, Share
 
 Zeta = Annotated[Real, Field(ge=0, le=1)]
 

@@ -6,14 +6,14 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 from torch import Tensor
 
+from avalanche_sd.engine.method import BaseMethod, Memory, Position
 from avalanche_sd.errors import InputError
 from avalanche_sd.maths import bases
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.ranks import energy_rank, numerical_rank
-from avalanche_sd.methods.base import BaseMethod, Memory, Position
 from avalanche_sd.methods.thresholds import DEFAULT, Threshold, check_patterns, threshold_of
-from avalanche_sd.settings import Positive, Real
+from avalanche_sd.utils.settings import Positive, Real
 
 
 class GPM(BaseMethod):

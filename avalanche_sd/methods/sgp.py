@@ -3,12 +3,12 @@
 from pydantic import field_validator
 from torch.nn.functional import pad
 
+from avalanche_sd.engine.method import Memory, Position
 from avalanche_sd.errors import InputError
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.methods.base import Memory, Position
 from avalanche_sd.methods.gpm import GPM
-from avalanche_sd.settings import NonNegative
+from avalanche_sd.utils.settings import NonNegative
 
 
 class SGP(GPM):

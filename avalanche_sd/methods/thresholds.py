@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, TypeAdapter
 
 from avalanche_sd.errors import InputError, suggest
-from avalanche_sd.settings import Share
+from avalanche_sd.utils.settings import Share
 
 DEFAULT = 0.97
 

@@ -5,7 +5,7 @@ from typing import Any
 from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
 
-from avalanche_sd.naming import modules_of
+from avalanche_sd.utils.module_tree import modules_of
 
 
 class TaskHeads(MultiTaskModule):

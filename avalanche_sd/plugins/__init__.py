@@ -12,7 +12,7 @@ All take these settings:
 
 from avalanche_sd.plugins.distributed import DistributedPlugin
 from avalanche_sd.plugins.projection import ProjectionPlugin
-from avalanche_sd.plugins.trgp import TRGPPlugin
+from avalanche_sd.plugins.task_routing import TRGPPlugin
 
 __all__ = [
     "AdNSPlugin",

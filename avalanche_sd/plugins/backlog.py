@@ -6,7 +6,7 @@ from typing import Any
 from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 
 from avalanche_sd.errors import ProjectionWarning
-from avalanche_sd.settings import Count, Settings
+from avalanche_sd.utils.settings import Count, Settings
 
 #: Examples between rebuilds, on a stream that hides its task boundaries.
 DEFAULT_INTERVAL = 1000

@@ -6,7 +6,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
 from torch.nn.parallel import DistributedDataParallel
 
-from avalanche_sd.distributed import Peers, is_distributed
+from avalanche_sd.utils.distributed import Peers, is_distributed
 
 
 class DistributedPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]

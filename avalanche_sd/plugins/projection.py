@@ -10,13 +10,13 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
 from torch.utils.data import ConcatDataset
 
+from avalanche_sd.engine.batches.runner import Forward
+from avalanche_sd.engine.batches.sampling import Indexed
 from avalanche_sd.errors import InputError
-from avalanche_sd.feeding import Forward
 from avalanche_sd.methods.decoupling import SpaceDecoupling
 from avalanche_sd.plugins.backlog import Backlog, is_online
 from avalanche_sd.plugins.sorted_data import warn_if_sorted
 from avalanche_sd.projector import Projector
-from avalanche_sd.sampling import Indexed
 
 
 class ProjectionPlugin(SupervisedPlugin):

@@ -6,8 +6,8 @@ from typing import Any
 
 from avalanche.training.templates import SupervisedTemplate
 
+from avalanche_sd.engine.layers.norms import uses_batch_statistics
 from avalanche_sd.errors import ProjectionWarning
-from avalanche_sd.layers.norms import uses_batch_statistics
 
 
 def warn_if_sorted(strategy: SupervisedTemplate) -> bool:

@@ -11,8 +11,8 @@ from avalanche.core import SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
 
-from avalanche_sd.distributed import Peers
 from avalanche_sd.streams.examples import Examples
+from avalanche_sd.utils.distributed import Peers
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from avalanche_sd.data.digits import load_digits
 from avalanche_sd.data.folders import ImageFolders
 from avalanche_sd.data.locate import Location
 from avalanche_sd.data.mnist import MNIST
-from avalanche_sd.settings import Count, Real, Seed, Settings
 from avalanche_sd.streams.tasks import Normalisation, class_groups, permute_pixels, split_classes
+from avalanche_sd.utils.settings import Count, Real, Seed, Settings
 
 IMAGENET = Normalisation((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 

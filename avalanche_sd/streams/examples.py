@@ -12,9 +12,9 @@ from avalanche.benchmarks.utils.flat_data import ConstantSequence
 from avalanche.benchmarks.utils.transform_groups import TransformGroups
 from torch import Tensor
 
-from avalanche_sd.nested import map_tensors
-from avalanche_sd.origins import Origin, TracedBatch
+from avalanche_sd.engine.batches.tagged import Origin, TracedBatch
 from avalanche_sd.streams.augment import CropAndFlip
+from avalanche_sd.utils.nested import map_tensors
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ import torch
 
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.exits import exit_status
-from avalanche_sd.experiments.folder import read_results
+from avalanche_sd.experiments.running.folder import read_results
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.methods.gpm import GPM
 from benchmarks.decoupling.readings import READINGS, Layer

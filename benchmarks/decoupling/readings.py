@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from avalanche_sd.engine.method import Memory, Position
 from avalanche_sd.maths import bases
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.ranks import energy_rank
-from avalanche_sd.methods.base import Memory, Position
 from avalanche_sd.methods.gpm import GPM
-from avalanche_sd.methods.trgp import TRGP
+from avalanche_sd.methods.trgp.method import TRGP
 
 
 class Reading(NamedTuple):

@@ -12,8 +12,8 @@ from unittest.mock import patch
 import torch
 
 from avalanche_sd import cli
+from avalanche_sd.engine.method import Memory, Position
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.methods.base import Memory, Position
 from avalanche_sd.methods.gpm import GPM
 
 

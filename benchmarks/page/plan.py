@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from avalanche_sd.errors import InputError, abridge
-from avalanche_sd.experiments import documents
-from avalanche_sd.experiments.config import Config
-from avalanche_sd.experiments.folder import read_results
+from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.reports.groups import Group, settings_of
 from avalanche_sd.experiments.reports.result import Result, title_of
-from avalanche_sd.settings import Settings
+from avalanche_sd.experiments.running.folder import read_results
+from avalanche_sd.utils.settings import Settings
 
 
 class Row(Settings):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from avalanche_sd.errors import InputError
-from avalanche_sd.experiments import machine
+from avalanche_sd.experiments.running import machine
 from avalanche_sd.methods import METHODS
 from benchmarks.speed import rebuilds, steps
 from benchmarks.speed.cases import CASES

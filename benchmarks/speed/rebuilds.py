@@ -16,11 +16,11 @@ from avalanche.models.utils import avalanche_forward
 from torch import Tensor, nn
 
 from avalanche_sd import Projector, SpaceDecoupling
-from avalanche_sd.capture import capture
-from avalanche_sd.experiments.machine import peak_memory
-from avalanche_sd.feeding import Feeder, Forward
-from avalanche_sd.layers import find_layers
-from avalanche_sd.modes import evaluating
+from avalanche_sd.engine.batches.runner import Feeder, Forward
+from avalanche_sd.engine.capture import capture
+from avalanche_sd.engine.layers import find_layers
+from avalanche_sd.experiments.running.machine import peak_memory
+from avalanche_sd.utils.eval_mode import evaluating
 from benchmarks.speed.cases import CASES, Case
 from benchmarks.speed.contestants import Contest
 from benchmarks.speed.timing import Clock, Table, spread

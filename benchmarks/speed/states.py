@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avalanche_sd.layers import Layer, find_layers
-from avalanche_sd.layers.norms import norm_tensors
+from avalanche_sd.engine.layers import Layer, find_layers
+from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.methods import METHODS
 from avalanche_sd.methods.adam_nscl import AdamNSCL
 from avalanche_sd.models.heads import head_prefixes
-from avalanche_sd.naming import names_by_id, tensors_of
+from avalanche_sd.utils.module_tree import names_by_id, tensors_of
 from benchmarks.speed.cases import Case, Sizes
 
 #: About what 125 examples leave in the head of an old task.

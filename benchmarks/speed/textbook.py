@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from avalanche_sd import Projector
-from avalanche_sd.layers import Layer, find_layers
+from avalanche_sd.engine.layers import Layer, find_layers
 from avalanche_sd.maths.bases import stack
-from avalanche_sd.naming import names_by_id, parameters_of
+from avalanche_sd.utils.module_tree import names_by_id, parameters_of
 
 
 class Textbook(SupervisedTemplate):

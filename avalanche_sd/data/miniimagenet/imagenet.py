@@ -6,9 +6,9 @@ from collections import defaultdict
 from importlib.metadata import distribution
 from pathlib import Path, PurePosixPath
 
+from avalanche_sd.data.decoding import Labelled
 from avalanche_sd.data.files import entries
 from avalanche_sd.data.miniimagenet.splits import TITLE, WNID
-from avalanche_sd.data.photos import Labelled
 from avalanche_sd.errors import InputError, abridge
 
 # The lists give places, not names, so only a class's size shows that a file is missing.

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from avalanche_sd.data import parquet
 from avalanche_sd.data.cache import cached
+from avalanche_sd.data.decoding import Pictures, Plan, decode, is_photo, opened
 from avalanche_sd.data.files import list_files, read_files
 from avalanche_sd.data.images import DataSet
 from avalanche_sd.data.locate import Source
@@ -19,7 +20,6 @@ from avalanche_sd.data.miniimagenet.splits import (
     divide,
     with_common_names,
 )
-from avalanche_sd.data.photos import Pictures, Plan, decode, is_photo, opened
 from avalanche_sd.data.tables import Album
 
 #: What copies call their splits. The last two hold extra images that the benchmark leaves out.

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from avalanche_sd.data.decoding import Labelled, Pictures
 from avalanche_sd.data.files import read_files
 from avalanche_sd.data.miniimagenet.splits import TITLE
-from avalanche_sd.data.photos import Labelled, Pictures
 from avalanche_sd.data.pickles import load_dict
 from avalanche_sd.errors import InputError
 

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from avalanche_sd.data.classes import check_counts, class_names, composed
-from avalanche_sd.data.photos import Labelled
+from avalanche_sd.data.decoding import Labelled
 from avalanche_sd.errors import InputError, abridge
 
 TITLE, CLASSES, SIDE = "MiniImageNet", 100, 84

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from avalanche_sd.errors import InputError, abridge
-from avalanche_sd.experiments import machine, torchrun
 from avalanche_sd.experiments.comparing import local, slurm
 from avalanche_sd.experiments.comparing.job import Job
 from avalanche_sd.experiments.comparing.plan import Request, plan
 from avalanche_sd.experiments.exits import IncompleteError
-from avalanche_sd.experiments.folder import RunFolder, check_is_folder, locked
 from avalanche_sd.experiments.reports import report
+from avalanche_sd.experiments.running import machine, torchrun
+from avalanche_sd.experiments.running.folder import RunFolder, check_is_folder, locked
 
 
 class Resources(NamedTuple):
@@ -45,7 +45,9 @@ def compare(request: Request, data: Path | None, out: Path | None, resources: Re
             pass
     _check(pending)
 
-    from avalanche_sd.experiments.charts import describe_comparison  # Avalanche is slow to import
+    from avalanche_sd.experiments.running.charts import (
+        describe_comparison,  # Avalanche is slow to import
+    )
 
     with locked(out):
         describe_comparison(out, [job.config for job in jobs])
@@ -69,7 +71,7 @@ def _check(jobs: Sequence[Job]) -> None:
     """Builds one seed of each, so that bad input fails now. That also fills the data's cache."""
     if not jobs:
         return
-    from avalanche_sd.experiments.setup import Setup
+    from avalanche_sd.experiments.running.setup import Setup
 
     setup = None
     for job in {str(Path(job.name).parent): job for job in jobs}.values():

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from avalanche_sd.experiments.config import Config
-from avalanche_sd.experiments.folder import RunFolder
+from avalanche_sd.experiments.config.schema import Config
+from avalanche_sd.experiments.running.folder import RunFolder
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from avalanche_sd.experiments.comparing.job import Job
-from avalanche_sd.memory import free_memory
+from avalanche_sd.utils.free_memory import free_memory
 
 #: By default no more runs start than have this much memory each.
 BYTES_PER_RUN = 3e9

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from avalanche_sd.errors import InputError, suggest
-from avalanche_sd.experiments import documents
-from avalanche_sd.experiments.config import Config
-from avalanche_sd.experiments.documents import Document
-from avalanche_sd.experiments.imports import is_import_path, short_name
-from avalanche_sd.experiments.method_configs import BASELINES, method_configs
-from avalanche_sd.experiments.presets import presets
+from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.documents import Document
+from avalanche_sd.experiments.config.imports import is_import_path, short_name
+from avalanche_sd.experiments.config.method_configs import BASELINES, method_configs
+from avalanche_sd.experiments.config.presets import presets
+from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.methods import METHODS
 from avalanche_sd.methods.adam_nscl import AdamNSCL
 

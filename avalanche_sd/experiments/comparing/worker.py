@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 
 from avalanche_sd.experiments.exits import exit_status
-from avalanche_sd.experiments.launch import launch
+from avalanche_sd.experiments.running.launch import launch
 
 
 def train(folder: str, data: str, device: str) -> int:

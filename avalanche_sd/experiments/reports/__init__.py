@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from avalanche_sd import storage
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.reports import formats
 from avalanche_sd.experiments.reports.groups import benchmarks_in, find_results
 from avalanche_sd.experiments.reports.tables import table_of
+from avalanche_sd.utils import atomic_files
 
 
 def report(
@@ -23,7 +23,7 @@ def report(
     try:
         out.mkdir(parents=True, exist_ok=True)
         for suffix, render in formats.FILES.items():
-            storage.write(out / f"table.{suffix}", render(tables).encode(errors="replace"))
+            atomic_files.write(out / f"table.{suffix}", render(tables).encode(errors="replace"))
         for number, benchmark in enumerate(benchmarks, 1):
             for name, figure in figures_of(benchmark):
                 stem = name if len(benchmarks) == 1 else f"{number}-{name}"

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from avalanche_sd import storage
 from avalanche_sd.errors import InputError, abridge, suggest
-from avalanche_sd.experiments import documents
-from avalanche_sd.experiments.config import Config
-from avalanche_sd.experiments.folder import read_results
-from avalanche_sd.experiments.imports import short_name
-from avalanche_sd.experiments.method_configs import BASELINES
+from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.imports import short_name
+from avalanche_sd.experiments.config.method_configs import BASELINES
+from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.reports.result import Result, title_of
+from avalanche_sd.experiments.running.folder import read_results
 from avalanche_sd.methods import METHODS
+from avalanche_sd.utils import atomic_files
 
 _ORDER = [*BASELINES, *(f"{name}{suffix}" for name in METHODS for suffix in ("", "-sd"))]
 #: At any other value the method is not its paper's, so a label must say so.
@@ -65,7 +65,7 @@ def find_results(folder: Path) -> list[Path]:
 def benchmarks_in(files: Iterable[Path], base: str | None = None) -> list[Benchmark]:
     found: dict[tuple[str, str], dict[str, Group]] = defaultdict(dict)
     for file in files:
-        with storage.reading(file, "Delete it, and run its command again."):
+        with atomic_files.reading(file, "Delete it, and run its command again."):
             result = Result(**read_results(file))
             settings = settings_of(result.config)
             names = (settings[f"{section}.name"] for section in ("benchmark", "model"))

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any, NamedTuple
 
-from avalanche_sd.experiments import documents
+from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.reports.groups import Group, settings_of
 
 _CUBER = "Table 1 of the CUBER paper (Lin et al., NeurIPS 2022)"

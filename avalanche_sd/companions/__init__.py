@@ -1,1 +1,0 @@
-"""What some methods do besides projecting, for which they need the whole model."""

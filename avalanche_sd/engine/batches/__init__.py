@@ -1,0 +1,1 @@
+"""Choosing a task's examples, and running batches through a model."""

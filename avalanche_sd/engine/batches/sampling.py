@@ -1,0 +1,135 @@
+"""Chooses the examples of a task that its bases are built from.
+
+Each example draws a random key, and the lowest keys win. A stream of batches and an indexed
+data set therefore give the same sample.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from avalanche_sd.errors import InputError
+from avalanche_sd.utils.nested import map_leaves, map_tensors, tensors_in
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """A data set whose examples can be loaded singly, so that only the sample is."""
+
+    dataset: Any
+    batch_size: int
+    collate: Callable[[list[Any]], Any]
+
+
+def sample(
+    source: Iterable[Any] | Indexed,
+    count: int | None,
+    random: np.random.Generator,
+    rank: int = 0,
+    ranks: int = 1,
+) -> Iterator[Any]:
+    """Batches that hold ``count`` examples drawn uniformly from ``source``, or all of them.
+
+    Several ranks share that number. Each has the whole of an indexed data set, or its own stream.
+    """
+    if isinstance(source, Indexed):
+        batches = _batched(random.random(len(source.dataset)), source.batch_size, count)
+        for indices in batches[rank::ranks]:
+            yield source.collate([source.dataset[index] for index in indices.tolist()])
+    elif count is None:
+        yield from source
+    else:
+        share = len(range(rank, count, ranks))
+        yield from _sample_stream(source, share, random.spawn(rank)[-1] if rank else random)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+class _Rows(NamedTuple):
+    """Some examples of a batch: their keys, and the tensors that have a row for each."""
+
+    keys: NDArray[np.float64]
+    tensors: list[Tensor]
+    #: The batch, with a slot in place of each of ``tensors``.
+    frame: Any
+
+    @classmethod
+    def of(cls, batch: Any, random: np.random.Generator) -> "_Rows":
+        length = next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), None)
+        if length is None:
+            raise InputError(
+                f"Cannot count the examples in a batch of type {type(batch).__name__}. Pass "
+                "tensors with the examples along their first axis, or set samples=None."
+            )
+        tensors = []
+
+        def lift(tensor: Tensor) -> Tensor | _Slot:
+            if tensor.shape[:1] != (length,):
+                return tensor
+            tensors.append(tensor)
+            return _Slot(tensor.shape[1:], tensor.dtype)
+
+        return cls(random.random(length), tensors, map_tensors(lift, batch))
+
+    def take(self, indices: NDArray[Any]) -> "_Rows":
+        rows = torch.from_numpy(indices)
+        return _Rows(self.keys[indices], [tensor[rows] for tensor in self.tensors], self.frame)
+
+    def kind(self) -> str:
+        """Equal for rows that can share a batch."""
+        return repr(map_tensors(Tensor.tolist, self.frame))
+
+    def batch(self) -> Any:
+        tensors = iter(self.tensors)
+        return map_leaves(lambda _: next(tensors), self.frame, _Slot)
+
+
+def _sample_stream(source: Iterable[Any], count: int, random: np.random.Generator) -> Iterator[Any]:
+    parts: list[_Rows] = []
+    batch_size = 1
+    for batch in source:
+        rows = _Rows.of(batch, random)
+        batch_size = max(batch_size, len(rows.keys))
+        parts = _lowest([*parts, rows], count)
+        if parts and parts[-1] is rows:  # the source may reuse its buffers
+            parts[-1] = rows.take(np.arange(len(rows.keys)))
+
+    # Put the winners together again: batch statistics need more than an example or two.
+    alike: dict[str, list[_Rows]] = defaultdict(list)
+    for part in parts:
+        alike[part.kind()].append(part)
+    for group in alike.values():
+        joined = _Rows(
+            np.concatenate([part.keys for part in group]),
+            [torch.cat(peers) for peers in zip(*(part.tensors for part in group), strict=True)],
+            group[0].frame,
+        )
+        for indices in _batched(joined.keys, batch_size):
+            yield joined.take(indices).batch()
+
+
+def _lowest(parts: list[_Rows], count: int) -> list[_Rows]:
+    """What is left of ``parts`` when only the ``count`` lowest keys stay."""
+    keys = np.concatenate([part.keys for part in parts])
+    cutoff = np.partition(keys, count)[count] if len(keys) > count else 1.0
+    return [
+        part if len(kept) == len(part.keys) else part.take(kept)
+        for part in parts
+        if len(kept := np.flatnonzero(part.keys < cutoff))
+    ]
+
+
+def _batched(keys: NDArray[np.float64], size: int, count: int | None = None) -> list[NDArray[Any]]:
+    """Positions of the lowest keys, in even batches that are at least ``size`` if possible."""
+    order = keys.argsort()[:count]
+    return np.array_split(order, max(1, len(order) // size)) if len(order) else []

@@ -1,0 +1,119 @@
+"""Watches forward passes: the inputs of each layer, and what else took part."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_sd.engine.batches.runner import Feeder
+from avalanche_sd.engine.capture.budget import Budget
+from avalanche_sd.engine.capture.observer import Observer, Use
+from avalanche_sd.engine.capture.padding import Padding, real_rows
+from avalanche_sd.engine.layers import Layer
+from avalanche_sd.errors import NumericalError
+from avalanche_sd.maths.accumulator import CovarianceStream
+from avalanche_sd.maths.covariance import Covariance
+from avalanche_sd.utils.distributed import Peers
+from avalanche_sd.utils.eval_mode import evaluating
+
+
+class Captured(NamedTuple):
+    #: For each layer that ran, one covariance per group.
+    covariances: dict[str, list[Covariance]]
+    #: Names of the parameters and buffers that were used in any other way.
+    others: set[str]
+    #: Names of the modules that were called.
+    called: set[str]
+
+    def pooled(self, peers: Peers) -> "Captured":
+        """What all ranks saw together."""
+        seen = list(peers.each([sorted(part) for part in self]))
+        layers, others, called = (set().union(*parts) for parts in zip(*seen, strict=True))
+        covariances: dict[str, list[Covariance]] = {}
+        for name in sorted(layers):
+            own = [group.matrix for group in self.covariances.get(name, ())]
+            for matrices in filter(None, peers.each(own)):
+                groups = [Covariance(matrix) for matrix in matrices]
+                if name in covariances:
+                    groups = [a + b for a, b in zip(covariances[name], groups, strict=True)]
+                covariances[name] = groups
+        return Captured(covariances, others, called)
+
+
+def capture(
+    feeder: Feeder,
+    layers: Sequence[Layer],
+    batches: Iterable[Any],
+    *,
+    differentiate: Callable[[Any], None] | None = None,
+    average_batches: bool = False,
+    dense: bool = False,
+) -> Captured:
+    """Run each batch in evaluation mode, and report what the model used.
+
+    ``differentiate`` gets each output with its graph, so that the batches are read only once.
+    """
+    recorder, padding = _Recorder(average_batches, Budget(dense)), Padding(feeder)
+    observer = Observer(feeder.model, layers, recorder.record)
+    # Compiled graphs would hide their operators.
+    with evaluating(feeder.model), torch.compiler.set_stance("force_eager"):
+        for batch in batches:
+            recorder.mask = padding.mask_of(batch)
+            with torch.set_grad_enabled(differentiate is not None):
+                with observer.watching():
+                    output = feeder.output(batch)
+                if differentiate is not None:
+                    differentiate(output)
+    return Captured(recorder.covariances(), observer.others, observer.called)
+
+
+class _Recorder:
+    def __init__(self, average_batches: bool, budget: Budget) -> None:
+        self._average_batches, self._budget = average_batches, budget
+        self._streams: dict[tuple[str, int | None], CovarianceStream]
+        self._streams = defaultdict(CovarianceStream)
+        self.mask: Tensor | None = None
+
+    def record(self, use: Use) -> Tensor:
+        layer, input = use.layer, self._examples(use)
+        if not input.numel():
+            return use.input
+        stream = self._streams[layer.name, use.group]
+        shape, chunks, windows = layer.rows(input, *use.args, **use.kwargs)
+        room = shape[0], stream.count + shape[1], layer.size
+        self._budget.claim(layer.name, use.group, room, input.device)
+        # Fewer than `size` rows are kept as they are, which is cheaper still.
+        if windows is not None and room[1] >= layer.size and use.bias is layer.bias:
+            stream.add_windows(windows, shape[1], constant=layer.bias is not None)
+            return use.input
+        for rows in chunks:
+            if layer.bias is not None:
+                rows = nn.functional.pad(rows, (0, 1), value=float(use.bias is layer.bias))
+            stream.add(rows)
+        return use.input
+
+    def covariances(self) -> dict[str, list[Covariance]]:
+        result: dict[str, list[Covariance]] = defaultdict(list)
+        for name, group in list(self._streams):  # in the order they ran, so the first is the cause
+            result[name] += self._streams.pop((name, group)).result()
+            if not all(group.matrix.isfinite().all() for group in result[name]):
+                raise NumericalError(
+                    f"The input of layer {name!r} holds NaN or infinity, so nothing was "
+                    "remembered. Check the data, or lower the learning rate if training diverged."
+                )
+        return dict(result)
+
+    def _examples(self, use: Use) -> Tensor:
+        """The part of the input that counts."""
+        input, real = use.input.detach(), None
+        if self.mask is not None and use.layer.takes_tokens:
+            real = real_rows(self.mask, input)
+        # With fewer axes it is one example.
+        if not (self._average_batches and input.numel() and input.ndim >= use.layer.weight.ndim):
+            return input if real is None else input[real]
+        if real is None:
+            return (input / len(input)).sum(0, keepdim=True)  # divided first, it cannot overflow
+        shares = real / real.sum(0).clamp(min=1)
+        return (input * shares[..., None]).sum(0)[real.any(0)]

@@ -1,0 +1,54 @@
+"""Refuses a covariance that would not fit, before the system kills the process for it."""
+
+from collections.abc import Hashable
+
+import torch
+
+from avalanche_sd.errors import InputError
+from avalanche_sd.utils.free_memory import free_memory
+from avalanche_sd.utils.text import byte_size
+
+#: Each covariance lives beside the basis made from it, and the eigensolver needs further copies.
+KEPT_COPIES, WORKING_COPIES = 2, 5
+
+
+class Budget:
+    """With ``dense``, counts ``d x d`` numbers even for fewer than ``d`` rows."""
+
+    def __init__(self, dense: bool = False) -> None:
+        self._dense = dense
+        self._free = {torch.device("cpu"): free_memory()}
+        self._claims: dict[Hashable, tuple[int, int]] = {}
+
+    def claim(
+        self, layer: str, group: int | None, shape: tuple[int, int, int], device: torch.device
+    ) -> None:
+        """Make room for all the rows so far, whose shape is ``[groups, n, d]``."""
+        groups, rows, size = shape
+        one = 8 * size * (size if self._dense else min(rows, size))
+        if self._claims.get((layer, group)) == (groups, one):
+            return
+        self._claims[layer, group] = groups, one
+        total = sum(count * each for count, each in self._claims.values())
+        largest = max(each for _, each in self._claims.values())
+        if device not in self._free:
+            self._free[device] = _free_on(device)
+        needs = {device: total + 2 * largest}
+        needs[torch.device("cpu")] = KEPT_COPIES * total + WORKING_COPIES * largest
+        for place, need in needs.items():
+            if need > self._free[place]:
+                raise InputError(
+                    f"The covariance of layer {layer!r}, with {size} inputs, takes "
+                    f"{byte_size(groups * one)}, and up to {byte_size(8 * groups * size**2)} with "
+                    f"more data. With the other layers and room to work, that needs "
+                    f"{byte_size(need)} on {place}, where {byte_size(self._free[place])} are "
+                    "free. Freeze the layer with requires_grad_(False), leave it out of "
+                    f"include{'' if self._dense else ', or lower samples'}."
+                )
+
+
+def _free_on(device: torch.device) -> int:
+    if device.type != "cuda":
+        return free_memory()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

@@ -1,0 +1,156 @@
+"""Sees operators rather than modules, so that no use of a weight can go round it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from avalanche_sd.engine.layers import Layer, attention
+from avalanche_sd.engine.layers.registered import Registered
+from avalanche_sd.utils.module_tree import modules_of, names_by_id
+from avalanche_sd.utils.nested import tensors_in
+
+# These borrow only the shape, dtype or device of every argument but the first, or of the first.
+_BORROW_FROM_REST = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
+_BORROW_FROM_FIRST = {
+    *(f"{fill}_like" for fill in ("zeros", "ones", "empty", "full")),
+    *(f"new_{fill}" for fill in ("zeros", "ones", "empty", "full", "tensor")),
+}
+# These may hand back their argument, whose later use is then seen as usual.
+_CASTS = {"to", "type", "type_as", "float", "double", "contiguous"}
+# These read values, though they return no tensor.
+_READERS = {"__setitem__", "item", "tolist", "numpy", "data_ptr"} | {
+    f"__{kind}__" for kind in ("array", "bool", "float", "index", "int")
+}
+
+
+class Use(NamedTuple):
+    """One input that a layer's weight is about to meet."""
+
+    layer: Layer
+    input: Tensor
+    bias: Tensor | None
+    #: The one group that meets it, if not all do.
+    group: int | None = None
+    #: The operator's further arguments.
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = MappingProxyType({})
+
+
+class Observer(TorchFunctionMode):
+    """Hands each use of a layer to ``visit``, which returns the input that the layer is to get."""
+
+    def __init__(
+        self, model: nn.Module, layers: Iterable[Layer], visit: Callable[[Use], Tensor]
+    ) -> None:
+        super().__init__()
+        self._model, self._visit = model, visit
+        self._layers = {id(layer.weight): layer for layer in layers}
+        self._names = names_by_id(model)
+        #: The parameters of the registered layers whose modules are running.
+        self._excused: Counter[int] = Counter()
+        #: Names of the parameters and buffers that were used in any other way.
+        self.others: set[str] = set()
+        #: Names of the modules that were called.
+        self.called: set[str] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for name, module in modules_of(self._model).items():
+                if module._parameters:
+                    hooks.enter_context(module.register_forward_pre_hook(partial(self._ran, name)))
+            for layer in self._layers.values():
+                if isinstance(layer, Registered):
+                    module = layer.module
+                    enter, leave = partial(self._enter, layer), partial(self._leave, layer)
+                    hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(leave, prepend=True))
+            with self:
+                yield
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is attention.ATTEND:
+            return self._attend(attention.arguments_of(args, kwargs))
+        if func is torch.addmm:
+            if len(args) == 3 and not kwargs and (layer := self._layer(func, args[2])):
+                return func(args[0], self._use(Use(layer, args[1], args[0])), args[2])
+        elif layer := self._layer(func, args[1] if len(args) > 1 else kwargs.get("weight")):
+            return self._apply(func, layer, *args, **kwargs)
+
+        result, name = func(*args, **kwargs), getattr(func, "__name__", "")
+        if name in _BORROW_FROM_FIRST:
+            self._note([args[1:], kwargs])
+        elif name in _CASTS and args and result is args[0]:
+            pass
+        elif name in _READERS or next(tensors_in(result), None) is not None:
+            self._note(args[:1] if name in _BORROW_FROM_REST else (args, kwargs))
+        return result
+
+    def _layer(self, func: Any, weight: Any) -> Layer | None:
+        layer = self._layers.get(id(weight))
+        return layer if layer is not None and func in layer.operators else None
+
+    def _apply(
+        self,
+        func: Any,
+        layer: Layer,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        input = self._use(Use(layer, input, bias, None, args, kwargs))
+        return func(input, weight, bias, *args, **kwargs)
+
+    def _attend(self, arguments: dict[str, Any]) -> Any:
+        unexplained = set(arguments)
+        for input, weight, group in attention.projections_in(arguments):
+            if layer := self._layer(attention.ATTEND, arguments[weight]):
+                tokens = attention.swap_batch_axis(arguments[input])
+                seen = self._use(Use(layer, tokens, arguments["in_proj_bias"], group))
+                if seen is not tokens:
+                    arguments[input] = attention.swap_batch_axis(seen)
+                unexplained -= {weight, "in_proj_bias"}
+        if layer := self._layer(attention.ATTEND, arguments["out_proj_weight"]):
+            context = attention.swap_batch_axis(attention.context_of(arguments))
+            self._use(Use(layer, context, arguments["out_proj_bias"]))
+            unexplained -= {"out_proj_weight", "out_proj_bias"}
+        self._note([arguments[name] for name in unexplained])
+        return attention.ATTEND(**arguments)
+
+    def _enter(
+        self, layer: Registered, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        input = layer.input_of(args, kwargs)
+        seen = self._use(Use(layer, input, layer.bias))
+        self._excused.update(map(id, layer.parameters))
+        return tuple(seen if arg is input else arg for arg in args), {
+            key: seen if value is input else value for key, value in kwargs.items()
+        }
+
+    def _leave(self, layer: Registered, *_: Any) -> None:
+        self._excused.subtract(map(id, layer.parameters))
+
+    def _ran(self, name: str, *_: Any) -> None:
+        self.called.add(name)
+
+    def _use(self, use: Use) -> Tensor:
+        self._note([use.input] if use.bias is use.layer.bias else [use.input, use.bias])
+        return self._visit(use)
+
+    def _note(self, arguments: Any) -> None:
+        keys = map(id, tensors_in(arguments))
+        self.others.update(
+            self._names[key] for key in keys if key in self._names and not self._excused[key]
+        )

@@ -1,0 +1,77 @@
+"""Padding tokens, which need no protection as long as they reach no real token's output."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avalanche_sd.engine.batches.runner import Feeder, logits_of
+from avalanche_sd.engine.capture.observer import Observer, Use
+from avalanche_sd.engine.layers import find_layers
+from avalanche_sd.errors import ProjectionWarning
+from avalanche_sd.utils.nested import tensors_in
+
+_BY_PRODUCTS = ("loss", "past_key_values", "attentions")
+
+
+class Padding:
+    """A mask is matched to a layer's input by shape alone. That is a guess, so it is tried out."""
+
+    def __init__(self, feeder: Feeder) -> None:
+        self._feeder = feeder
+        self._harmless_shapes: set[torch.Size] = set()
+        self._matters = False
+
+    def mask_of(self, batch: Any) -> Tensor | None:
+        """True for the real tokens; ``None`` if all must count."""
+        mask = None if self._matters else self._feeder.real_tokens(batch)
+        if mask is None or mask.all():
+            return None
+        if mask.shape not in self._harmless_shapes and not self._is_harmless(batch, mask):
+            self._matters = True
+            warnings.warn(
+                "The tokens that the mask calls padding change the model's other outputs, so "
+                "they are protected too. Check that the model gets the mask, and pools by it.",
+                ProjectionWarning,
+                stacklevel=2,
+            )
+            return None
+        self._harmless_shapes.add(mask.shape)
+        return mask
+
+    @torch.no_grad()
+    def _is_harmless(self, batch: Any, mask: Tensor) -> bool:
+        def scramble(use: Use) -> Tensor:
+            real = real_rows(mask, use.input) if use.layer.takes_tokens else None
+            if real is None:
+                return use.input
+            return use.input.where(real[..., None], 2 * use.input.flip(-1) + 1)
+
+        # Frozen layers too, since a fresh adapter passes nothing on.
+        model, outputs = self._feeder.model, []
+        for visit in (lambda use: use.input, scramble):
+            with Observer(model, find_layers(model).values(), visit).watching():
+                outputs.append(_at_real_tokens(self._feeder.output(batch), mask))
+        return not any(
+            (second - first).norm() > 1e-5 * first.norm()
+            for first, second in zip(*outputs, strict=True)
+        )
+
+
+def real_rows(mask: Tensor, tokens: Tensor) -> Tensor | None:
+    """The mask in the shape of the tokens' leading axes. If it fits both ways, both count."""
+    fits = [each for each in (mask, mask.T, mask.flatten()) if each.shape == tokens.shape[:-1]]
+    return (fits[0] | fits[-1]).to(tokens.device) if fits else None
+
+
+def _at_real_tokens(output: Any, mask: Tensor) -> list[Tensor]:
+    if isinstance(output, Mapping):
+        output = [value for key, value in output.items() if key not in _BY_PRODUCTS]
+    parts = []
+    for tensor in list(tensors_in(output)) or [logits_of(output)]:
+        tokens = tensor[..., None] if tensor.shape == mask.shape else tensor
+        real = real_rows(mask, tokens)
+        parts.append((tokens if real is None else tokens[real]).float())
+    return parts

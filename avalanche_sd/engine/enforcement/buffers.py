@@ -1,0 +1,69 @@
+"""Holds buffers still. They change in a forward pass, where no optimizer has a say."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from avalanche_sd.engine.enforcement.hooks import LocalHook
+from avalanche_sd.engine.layers.norms import NORMS
+from avalanche_sd.utils.module_tree import joined, modules_of
+
+
+class StillBuffers:
+    """Norm layers stay in evaluation mode, and other modules get copies to write on.
+
+    Caches and integer tables are left to the watchdog: a module may rely on their growing, and
+    quantised weights are too large to copy in each call.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        #: For each module, the buffers that it gets copies of; none for a norm layer.
+        self._hooks: dict[tuple[nn.Module, tuple[str, ...]], list[RemovableHandle]] = {}
+
+    def hold(self, names: Collection[str]) -> None:
+        wanted: dict[nn.Module, list[str]] = defaultdict(list)
+        for path, module in modules_of(self._model).items():
+            for key, tensor in module._buffers.items():
+                if tensor is None or joined(path, key) not in names:
+                    continue
+                is_cache = key in module._non_persistent_buffers_set
+                if isinstance(module, NORMS) and key in ("running_mean", "running_var"):
+                    wanted.setdefault(module, [])
+                elif not is_cache and (tensor.is_floating_point() or tensor.numel() == 1):
+                    wanted[module].append(key)
+        self._rehook({(module, tuple(keys)) for module, keys in wanted.items()})
+
+    def _rehook(self, wanted: set[tuple[nn.Module, tuple[str, ...]]]) -> None:
+        for module, keys in self._hooks.keys() - wanted:
+            for handle in self._hooks.pop((module, keys)):
+                handle.remove()
+            if isinstance(module, NORMS):
+                module.training = self._model.training
+        if new := wanted - self._hooks.keys():
+            self._hooks.update({(module, keys): _hook(module, keys) for module, keys in new})
+            torch.compiler.reset()  # a graph that is compiled already would skip the new hooks
+
+
+def _hook(module: nn.Module, keys: tuple[str, ...]) -> list[RemovableHandle]:
+    originals: dict[str, Any] = {}
+
+    def lend_copies(*_: Any) -> None:
+        if isinstance(module, NORMS):  # in a hook, because `model.train()` undoes a mere `eval()`
+            module.training = False
+        for key in keys:
+            original = originals.setdefault(key, module._buffers[key])
+            module._buffers[key] = None if original is None else original.clone()
+
+    def take_back(*_: Any) -> None:
+        module._buffers.update(originals)
+        originals.clear()
+
+    handles = [module.register_forward_pre_hook(LocalHook(lend_copies), prepend=True)]
+    if keys:
+        handles.append(module.register_forward_hook(LocalHook(take_back), always_call=True))
+    return handles

@@ -1,0 +1,95 @@
+"""One layer under its constraint, applied to the gradient or to the finished step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avalanche_sd.engine.enforcement.graph import Product
+from avalanche_sd.engine.enforcement.input_side import InputSide
+from avalanche_sd.engine.enforcement.tensor_version import Stamp
+from avalanche_sd.engine.layers import Layer
+from avalanche_sd.maths.constraint import Constraint, Operator
+
+
+class ProjectedLayer:
+    """``moving``, in the methods below, is the layer's parameters or its weight alone."""
+
+    def __init__(self, layer: Layer, constraints: Sequence[Constraint]) -> None:
+        self.layer = layer
+        self._input_side: InputSide | None = None
+        self._constraints = constraints
+        self._operators: dict[tuple[torch.device, torch.dtype, bool, bool], Operator] = {}
+        self._projected: list[Stamp] = []
+        self._before_step: list[tuple[Tensor, Tensor]] = []
+        self._is_exact = all(each.is_hard and each.gain == 1 for each in constraints)
+        #: What rounding took from each parameter's last step.
+        self._owed: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
+
+    def is_for(self, layer: Layer, constraints: Sequence[Constraint]) -> bool:
+        own = self.layer
+        same = layer.module is own.module and layer.weight is own.weight and layer.bias is own.bias
+        return same and constraints is self._constraints
+
+    def expect(self, product: Product) -> bool:
+        """Have the next backward pass form the constrained gradient, if that is valid and cheap."""
+        layer = self.layer
+        is_own = list(map(id, product.parameters)) == list(map(id, layer.parameters))
+        suits = is_own and layer.groups == 1 and not layer.transposed and InputSide.suits(product)
+        self._input_side = InputSide(product, self._operator(layer.parameters)) if suits else None
+        return suits
+
+    def project_gradient(self, moving: list[Tensor], final: bool) -> None:
+        """A soft constraint must act once, so it waits for the ``final`` gradient."""
+        gradients: list[Any] = [parameter.grad for parameter in moving]
+        if self._projected and all(map(Stamp.matches, self._projected, gradients)):
+            return
+        input_side, self._input_side = self._input_side, None
+        if input_side is None or not input_side.finish():
+            operator = self._operator(moving, whole=final)
+            for gradient, result in zip(gradients, self._apply(operator, gradients), strict=True):
+                gradient.copy_(result)
+        self._projected = [Stamp(gradient) for gradient in gradients if final]
+
+    def watch_step(self, moving: list[Tensor]) -> None:
+        self._before_step = [(parameter, parameter.clone()) for parameter in moving]
+
+    def finish_step(self) -> None:
+        """Replace the change since ``watch_step``, if that was called, by its constrained form."""
+        pairs, self._before_step, self._projected = self._before_step, [], []
+        self._input_side = None
+        if pairs:
+            operator = self._operator([parameter for parameter, _ in pairs])
+            steps = self._apply(operator, [parameter - old for parameter, old in pairs])
+            for (parameter, old), step in zip(pairs, steps, strict=True):
+                self._take(step, parameter, old)
+
+    def forget_rounding(self) -> None:
+        self._owed.clear()
+
+    def _take(self, step: Tensor, parameter: Tensor, old: Tensor) -> None:
+        """Small steady steps, like weight decay's, round the same way each time, in protected
+        directions too. Where those must not move at all, the next step makes up for it."""
+        key = id(parameter), step.device, step.dtype
+        if key in self._owed:
+            step.add_(self._owed.pop(key))
+        torch.add(old, step, out=parameter)
+        if self._is_exact:
+            self._owed[key] = step.add_(old.sub_(parameter))
+
+    def _apply(self, operator: Operator, parts: list[Tensor]) -> list[Tensor]:
+        return self.layer.split(operator(self.layer.join(parts)), like=parts)
+
+    def _operator(self, moving: list[Tensor], whole: bool = True) -> Operator:
+        device, dtype = moving[0].device, torch.promote_types(moving[0].dtype, torch.float32)
+        bias_is_still = len(moving) < len(self.layer.parameters)
+        key = device, dtype, bias_is_still, whole
+        if key not in self._operators:
+            constraints = self._constraints
+            if bias_is_still:
+                constraints = [constraint.without_last_input() for constraint in constraints]
+            if not whole:
+                constraints = [constraint.hard_part() for constraint in constraints]
+            self._operators[key] = Operator(constraints, device, dtype)
+        return self._operators[key]

@@ -1,0 +1,44 @@
+"""The layers whose steps can be projected, found by type."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+from avalanche_sd.engine.layers.attention import attention_layers
+from avalanche_sd.engine.layers.base import Layer
+from avalanche_sd.engine.layers.conv import Conv
+from avalanche_sd.engine.layers.linear import Linear, TransposedLinear
+from avalanche_sd.engine.layers.registered import Registered
+from avalanche_sd.utils.module_tree import modules_of
+
+__all__ = ["Layer", "find_layers"]
+
+
+def find_layers(model: nn.Module) -> dict[str, Layer]:
+    """The model's layers by module name. A shared weight belongs to its first module."""
+    by_weight: dict[int, Layer] = {}
+    for name, module in modules_of(model).items():
+        for layer in _layers_of(name, module):
+            if not layer.weight.is_complex():
+                by_weight.setdefault(id(layer.weight), layer)
+    owners = Counter(id(layer.bias) for layer in by_weight.values())
+    for layer in by_weight.values():
+        if owners[id(layer.bias)] > 1:  # it cannot be a column of two matrices
+            layer.bias = None
+    return {layer.name: layer for layer in by_weight.values()}
+
+
+def _layers_of(name: str, module: nn.Module) -> Iterator[Layer]:
+    if registered := Registered.of(name, module):
+        yield registered
+    elif isinstance(module, nn.MultiheadAttention):
+        yield from attention_layers(name, module)
+    elif module._parameters.get("weight") is None:
+        return  # a parametrized weight is computed, not stored
+    elif isinstance(module, nn.Linear):
+        yield Linear(name, module)
+    elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        yield Conv(name, module)
+    elif TransposedLinear.suits(module):
+        yield TransposedLinear(name, module)

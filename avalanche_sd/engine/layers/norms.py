@@ -1,0 +1,26 @@
+"""Normalisation layers, found by type."""
+
+from torch import Tensor, nn
+
+from avalanche_sd.utils.module_tree import modules_of, owner_of, tensors_of
+
+NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+
+
+def norm_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The scales, shifts and running statistics of all norm layers, by name."""
+    modules = modules_of(model)
+    return {
+        name: tensor
+        for name, tensor in tensors_of(model).items()
+        if isinstance(modules[owner_of(name)], NORMS)
+    }
+
+
+def uses_batch_statistics(model: nn.Module) -> bool:
+    """Whether an example's output depends on the rest of its batch, in the present mode."""
+    return any(
+        isinstance(module, nn.modules.batchnorm._BatchNorm)
+        and (module.training or module.running_mean is None)
+        for module in model.modules()
+    )

@@ -1,0 +1,84 @@
+"""Which parts of a model the settings ``include``, ``exclude`` and ``hold_norms`` choose."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from itertools import accumulate
+
+from torch import nn
+
+from avalanche_sd.engine.layers import Layer, find_layers
+from avalanche_sd.engine.layers.norms import norm_tensors
+from avalanche_sd.engine.layers.support import check_supported
+from avalanche_sd.engine.method import BaseMethod
+from avalanche_sd.errors import InputError, abridge, suggest
+from avalanche_sd.utils.module_tree import every_name, joined, modules_of, names_by_id, owner_of
+
+_REGISTER = "Linear, convolutional and attention layers are; register_layer adds other types."
+
+
+def included(model: nn.Module, method: BaseMethod) -> list[Layer]:
+    """The layers that may be projected."""
+    wanted = None if method.include is None else _matching(model, method.include)
+    unwanted = _matching(model, method.exclude)
+    return [
+        layer
+        for layer in find_layers(model).values()
+        if (wanted is None or id(layer.weight) in wanted) and id(layer.weight) not in unwanted
+    ]
+
+
+def excluded_names(model: nn.Module, method: BaseMethod) -> set[str]:
+    matches = _matching(model, method.exclude)
+    return {name for key, name in names_by_id(model).items() if key in matches}
+
+
+def exempt(model: nn.Module, method: BaseMethod) -> set[str]:
+    """Names of the tensors that may change, even if remembered outputs depend on them."""
+    excluded = excluded_names(model, method)
+    return excluded if method.hold_norms else excluded | norm_tensors(model).keys()
+
+
+def check_coverage(model: nn.Module, method: BaseMethod) -> None:
+    check_supported(model)
+    layers, modules, names = find_layers(model), modules_of(model), names_by_id(model)
+
+    def kinds(keys: Sequence[int]) -> str:
+        owners = dict.fromkeys(owner_of(names[key]) for key in keys)
+        return abridge(f"{name or 'the model'} ({type(modules[name]).__name__})" for name in owners)
+
+    if not layers:
+        parts = f": {kinds(list(names))}" if names else ""
+        raise InputError(f"The model has no layer that can be projected{parts}. {_REGISTER}")
+    for setting, patterns in (("include", method.include or ()), ("exclude", method.exclude)):
+        for pattern in patterns:
+            matches = _matching(model, [pattern])
+            if not matches:
+                choices = dict.fromkeys(filter(None, map(owner_of, names.values())))
+                raise InputError(
+                    f"{setting}: no module with parameters matches {pattern!r}. "
+                    f"{suggest(pattern, choices)}"
+                )
+            for layer in layers.values():
+                if len({id(part) in matches for part in layer.parameters}) > 1:
+                    raise InputError(
+                        f"{setting}: {pattern!r} matches half of layer {layer.name!r}, whose "
+                        "weight and bias are projected together. Name the module."
+                    )
+            if setting == "include" and not any(id(x.weight) in matches for x in layers.values()):
+                raise InputError(
+                    f"include: {pattern!r} matches only {kinds([k for k in names if k in matches])}"
+                    f", which cannot be projected. {_REGISTER}"
+                )
+    if not included(model, method):
+        raise InputError("include and exclude leave no layer to project. Widen the choice.")
+    method.check(list(layers))
+
+
+def _matching(model: nn.Module, patterns: Sequence[str]) -> set[int]:
+    """The ids of the tensors whose name matches, or that of a module around them."""
+    return {
+        id(tensor)
+        for name, tensor in (every_name(model) if patterns else ())
+        for prefix in accumulate(name.split("."), joined)
+        if any(prefix == pattern or fnmatchcase(prefix, pattern) for pattern in patterns)
+    }

@@ -1,0 +1,1 @@
+"""Configs: their files, their keys and the presets."""

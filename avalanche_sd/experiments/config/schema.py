@@ -1,0 +1,206 @@
+"""The keys of a config, and their ranges. It does not import Avalanche, so errors come quickly."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    field_validator,
+    model_validator,
+)
+
+from avalanche_sd.errors import InputError, suggest
+from avalanche_sd.experiments.config.imports import is_import_path
+from avalanche_sd.experiments.config.method_configs import (
+    Imported,
+    ImportedMethod,
+    MethodConfig,
+    method_configs,
+)
+from avalanche_sd.utils.lr_schedule import LearningRate, Schedule
+from avalanche_sd.utils.settings import (
+    Count,
+    Integer,
+    NonNegative,
+    Problem,
+    Real,
+    Seed,
+    Settings,
+    SettingsError,
+)
+
+VERSION = 1
+
+
+class Facts(NamedTuple):
+    """What a model must know of a benchmark."""
+
+    shape: tuple[int, ...]
+    #: In each task.
+    classes: int
+    tasks: int
+
+
+#: The shape of an image, and the classes that the tasks share out; ``None`` if each has all ten.
+BENCHMARKS: dict[str, tuple[tuple[int, ...], int | None]] = {
+    "digits": ((1, 16, 16), None),
+    "pmnist": ((1, 28, 28), None),
+    "cifar100": ((3, 32, 32), 100),
+    "miniimagenet": ((3, 84, 84), 100),
+    "tinyimagenet": ((3, 64, 64), 200),
+}
+
+
+class BenchmarkConfig(Settings):
+    name: str
+    tasks: Count
+    first_tasks: Count | None = None
+    validation: Annotated[Real, Field(ge=0, lt=1)] = 0.1
+    augment: bool = False
+
+    @property
+    def facts(self) -> Facts | None:
+        """``None`` if only the data can tell."""
+        if self.name not in BENCHMARKS:
+            return None
+        shape, classes = BENCHMARKS[self.name]
+        return Facts(shape, max(1, classes // self.tasks) if classes else 10, self.tasks)
+
+
+class FoldersConfig(BenchmarkConfig):
+    size: Count = 64
+
+
+class ImportedBenchmark(Imported):
+    first_tasks: Count | None = None
+
+    @property
+    def facts(self) -> None:
+        return None
+
+
+class ModelConfig(Settings):
+    name: str
+
+
+class ImportedModel(Imported, ModelConfig):
+    pass
+
+
+class MLPConfig(ModelConfig):
+    hidden: tuple[Count, ...] = (100, 100)
+
+
+class ResNetConfig(ModelConfig):
+    #: Of the first stage. ``None`` is the paper's.
+    width: Count | None = None
+
+
+class TrainConfig(Schedule):
+    epochs: Count
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    lr: LearningRate
+    head_lr: LearningRate | None = None
+    norm_lr: LearningRate | None = None
+    weight_decay: NonNegative = 0.0
+    batch_size: Count = 64
+    eval_batch_size: Count = 64
+
+
+def _benchmarks() -> dict[str, type[Settings]]:
+    return {**dict.fromkeys(BENCHMARKS, BenchmarkConfig), "folders": FoldersConfig}
+
+
+def _models() -> dict[str, type[Settings]]:
+    resnets = dict.fromkeys(["reduced-resnet18", "preact-resnet18"], ResNetConfig)
+    return {"mlp": MLPConfig, "alexnet": ModelConfig, **resnets}
+
+
+def _by_name(
+    known: Callable[[], Mapping[str, type[Settings]]], imported: type[Imported]
+) -> BeforeValidator:
+    """A section's ``name`` decides which other keys it has."""
+
+    def choose(section: Any) -> Any:
+        if not isinstance(section, dict):
+            raise ValueError("should be a section of keys and values")
+        name, kinds = str(section.get("name", "")), known()
+        if is_import_path(name):
+            return imported(**section)
+        if name not in kinds:
+            complaint = f"{f'unknown name {name!r}' if name else 'is required'}."
+            raise SettingsError([Problem(("name",), f"{complaint} {suggest(name, kinds)}")])
+        return kinds[name](**section)
+
+    return BeforeValidator(choose)
+
+
+class Config(Settings):
+    version: Integer = VERSION
+    #: Resolved when the file is read. It stands here so that a misspelling of it is recognised.
+    extends: None = Field(default=None, exclude=True)
+    seed: Seed = 0
+    benchmark: Annotated[
+        SerializeAsAny[BenchmarkConfig | ImportedBenchmark],
+        _by_name(_benchmarks, ImportedBenchmark),
+    ]
+    model: Annotated[SerializeAsAny[ModelConfig], _by_name(_models, ImportedModel)]
+    train: TrainConfig
+    method: Annotated[SerializeAsAny[MethodConfig], _by_name(method_configs, ImportedMethod)]
+    plugins: tuple[Imported, ...] = ()
+
+    @field_validator("version")
+    @classmethod
+    def _check_version(cls, version: int) -> int:
+        if version != VERSION:
+            raise InputError(f"this release reads {VERSION}, not {version}. Upgrade avalanche-sd.")
+        return version
+
+    @model_validator(mode="after")
+    def _check_across_sections(self) -> Self:
+        if isinstance(self.benchmark, BenchmarkConfig):
+            _check_benchmark(self.benchmark, self.model.name, self.train)
+        if self.model.name in _models() and self.model.name != "mlp":
+            sizes = {
+                "train.batch_size": self.train.batch_size,
+                "train.eval_batch_size": self.train.eval_batch_size,
+                "method.samples": getattr(self.method, "samples", None),
+            }
+            for key, size in sizes.items():
+                if size == 1:
+                    raise InputError(
+                        f"{key}: should be at least 2, for {self.model.name}'s BatchNorm."
+                    )
+        tasks = self.benchmark.first_tasks or getattr(self.benchmark, "tasks", 0)
+        if self.method.name == "cumulative" and self.train.batch_size < tasks:
+            raise InputError(
+                f"train.batch_size: cumulative puts every task in each batch, so it should be at "
+                f"least {tasks}."
+            )
+        return self
+
+
+def _check_benchmark(benchmark: BenchmarkConfig, model: str, train: TrainConfig) -> None:
+    if (benchmark.first_tasks or 0) > benchmark.tasks:
+        raise InputError(
+            f"benchmark.first_tasks: should be at most benchmark.tasks, {benchmark.tasks} "
+            f"(got {benchmark.first_tasks})."
+        )
+    if train.needs_validation and not benchmark.validation:
+        raise InputError(
+            "benchmark.validation: should be above 0, since train.schedule=plateau and "
+            "train.keep=best need validation data."
+        )
+    if benchmark.facts is None:
+        return
+    has_colour = benchmark.facts.shape[0] == 3
+    if benchmark.augment and not has_colour:
+        raise InputError("benchmark.augment: permuted pixels cannot be cropped. Set it false.")
+    is_convolutional = model in _models() and model != "mlp"
+    if (is_convolutional and not has_colour) or (
+        model == "alexnet" and benchmark.name != "cifar100"
+    ):
+        remedy = "reduced-resnet18 or preact-resnet18" if has_colour else "mlp"
+        raise InputError(f"model.name: {model} cannot take {benchmark.name}. Use {remedy}.")

@@ -1,0 +1,1 @@
+"""The ``run`` command: builds a config, trains it, and resumes it."""

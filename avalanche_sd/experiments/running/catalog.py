@@ -1,0 +1,191 @@
+"""Builds what a config names."""
+
+import copy
+import hashlib
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from avalanche.benchmarks.scenarios import CLScenario
+from avalanche.core import BasePlugin
+from avalanche.models.dynamic_modules import avalanche_model_adaptation
+from avalanche.models.utils import avalanche_forward
+from avalanche.training.templates import SupervisedTemplate
+from torch import nn
+
+from avalanche_sd import streams
+from avalanche_sd.engine.layers import find_layers
+from avalanche_sd.errors import InputError
+from avalanche_sd.experiments.config import imports
+from avalanche_sd.experiments.config.method_configs import BASELINES, Imported
+from avalanche_sd.experiments.config.schema import (
+    Config,
+    Facts,
+    FoldersConfig,
+    ImportedBenchmark,
+    MLPConfig,
+    ResNetConfig,
+)
+from avalanche_sd.experiments.running import torchrun
+from avalanche_sd.experiments.running.baselines import build_baseline
+from avalanche_sd.models import MLP, AlexNet, PreActResNet18, ReducedResNet18
+from avalanche_sd.models.heads import MultiHeadNetwork, head_prefixes
+from avalanche_sd.plugins import DistributedPlugin
+from avalanche_sd.protocol import TrainingProtocol, parameter_groups
+from avalanche_sd.strategies import strategy_type
+from avalanche_sd.utils.eval_mode import evaluating
+from avalanche_sd.utils.lr_schedule import Schedule
+
+_SPLITS = {
+    "cifar100": streams.split_cifar100,
+    "miniimagenet": streams.split_miniimagenet,
+    "tinyimagenet": streams.split_tinyimagenet,
+}
+
+
+def build_benchmark(config: Config, data: Path | None) -> CLScenario:
+    section = config.benchmark
+    if isinstance(section, ImportedBenchmark):
+        return _imported_benchmark(config, section, data)
+    arguments: dict[str, Any] = {"validation": section.validation, "seed": config.seed}
+    if section.name == "digits":
+        return streams.permuted_digits(section.tasks, **arguments)
+    if section.name == "pmnist":
+        return streams.permuted_mnist(section.tasks, data=data, **arguments)
+    arguments |= {"data": data, "augment": section.augment}
+    if isinstance(section, FoldersConfig):
+        if data is None:
+            raise InputError("The benchmark 'folders' needs your images. Pass them with --data.")
+        return streams.split_image_folders(section.tasks, size=section.size, **arguments)
+    return _SPLITS[section.name](section.tasks, **arguments)
+
+
+def facts_of(benchmark: CLScenario) -> Facts:
+    datasets = [experience.dataset for experience in benchmark.train_stream]
+    classes = 1 + max(int(label) for dataset in datasets for label in dataset.targets.uniques)
+    return Facts(tuple(datasets[0].eval()[0][0].shape), classes, len(datasets))
+
+
+def build_model(config: Config, facts: Facts) -> nn.Module:
+    section, (shape, classes, tasks) = config.model, facts
+    torch.manual_seed(config.seed)
+    if isinstance(section, Imported):
+        return imports.call("model", section.name, section.arguments, nn.Module)
+    if isinstance(section, MLPConfig):
+        return MLP(prod(shape), classes, section.hidden)
+    if not isinstance(section, ResNetConfig):
+        return AlexNet(tasks, classes)
+    width = {"width": section.width} if section.width else {}
+    if section.name == "reduced-resnet18":
+        return ReducedResNet18(tasks, classes, size=shape[-1], **width)
+    return PreActResNet18(tasks, classes, **width)
+
+
+def build_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
+    train = config.train
+    groups: Any = parameter_groups(model, head_lr=train.head_lr, norm_lr=train.norm_lr)
+    if isinstance(config.model, Imported) and not (train.head_lr or train.norm_lr):
+        groups = model.parameters()  # among several, Avalanche may find none for a new head
+    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[train.optimizer]
+    return kind(groups, lr=train.lr, weight_decay=train.weight_decay)
+
+
+def build_strategy(
+    config: Config, facts: Facts, device: torch.device, evaluator: Any
+) -> SupervisedTemplate:
+    model, train, method = build_model(config, facts).to(device), config.train, config.method
+    arguments = {
+        "model": model,
+        "optimizer": build_optimizer(config, model),
+        "criterion": nn.CrossEntropyLoss(),
+        "train_epochs": train.epochs,
+        "train_mb_size": train.batch_size // torchrun.processes(),
+        "eval_mb_size": train.eval_batch_size,
+        "device": device,
+        "evaluator": evaluator,
+        "plugins": [
+            imports.call("plugins", each.name, each.arguments, BasePlugin)
+            for each in config.plugins
+        ],
+    }
+    if isinstance(method, Imported):
+        return imports.call("method", method.name, arguments | method.arguments, SupervisedTemplate)
+    if method.name in BASELINES:
+        return build_baseline(method, arguments)
+    settings = projection_settings(config, model)
+    return strategy_type(method.name)(**arguments, **settings, seed=config.seed)
+
+
+def projection_settings(config: Config, model: nn.Module) -> dict[str, Any]:
+    settings = {key: value for key, value in config.method if key != "name"}
+    if settings["include"] is None and _heads_train_once(config, model):
+        # Held still, a finished head needs no basis, so the state stops growing with the tasks.
+        heads = head_prefixes(model)
+        settings["include"] = [name for name in find_layers(model) if not name.startswith(heads)]
+    return settings
+
+
+def build_plugins(config: Config, benchmark: CLScenario) -> list[Any]:
+    schedule = {key: getattr(config.train, key) for key in Schedule.model_fields}
+    protocol = TrainingProtocol(benchmark.streams.get("valid"), **schedule)
+    return [DistributedPlugin(), streams.TensorBatches(), protocol]
+
+
+def try_out(strategy: SupervisedTemplate, benchmark: CLScenario) -> None:
+    """Where the model or the data is the user's, only a batch of each task shows that they fit."""
+    model = copy.deepcopy(strategy.model)
+    for number, experience in enumerate(benchmark.train_stream):
+        dataset = experience.dataset.eval()
+        try:
+            avalanche_model_adaptation(model, experience)
+            batch = [part.to(strategy.device) for part in dataset.collate_fn([dataset[0]] * 2)]
+            with evaluating(model.to(strategy.device)):
+                labelled = hasattr(experience, "task_labels")
+                output = (
+                    avalanche_forward(model, batch[0], batch[-1]) if labelled else model(batch[0])
+                )
+            outputs, label = output.shape[1], int(max(dataset.targets.uniques))
+        except Exception as error:
+            raise InputError(
+                f"model: it cannot take the batches of task {number + 1} "
+                f"({imports.summary(error)}). Choose a model that fits the benchmark."
+            ) from error
+        if outputs <= label:
+            raise InputError(
+                f"model: it has {outputs} outputs, but task {number + 1} has the label {label}. "
+                "Widen its head."
+            )
+
+
+def _heads_train_once(config: Config, model: nn.Module) -> bool:
+    is_ours = not (config.plugins or isinstance(config.benchmark, ImportedBenchmark))
+    return is_ours and isinstance(model, MultiHeadNetwork)
+
+
+def _imported_benchmark(
+    config: Config, section: ImportedBenchmark, data: Path | None
+) -> CLScenario:
+    torch.manual_seed(config.seed)
+    offers = {"seed": config.seed} | (dict.fromkeys(["data", "dataset_root"], data) if data else {})
+    benchmark = imports.call("benchmark", section.name, section.arguments, CLScenario, offers)
+    train, test = (len(benchmark.streams.get(name, ())) for name in ("train", "test"))
+    if not max(1, section.first_tasks or 0) <= train <= test:
+        raise InputError(
+            f"benchmark: {section.name} has {train} training and {test} test experiences. It "
+            "needs one of each for every task, and at least benchmark.first_tasks."
+        )
+    if not hasattr(benchmark, "source"):
+        benchmark.source = {"layout": "imported", "sha256": _fingerprint(benchmark)}
+    return benchmark
+
+
+def _fingerprint(benchmark: CLScenario) -> str:
+    """Of all labels, but only a few inputs: a user's data set may take hours to read."""
+    digest = hashlib.sha256()
+    for experience in (*benchmark.train_stream, *benchmark.test_stream):
+        dataset = experience.dataset.eval()
+        digest.update(repr([int(label) for label in dataset.targets]).encode())
+        for row in range(min(8, len(dataset))):
+            digest.update(torch.as_tensor(dataset[row][0]).double().numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,105 @@
+"""A run's TensorBoard events."""
+
+import json
+from collections import ChainMap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from avalanche.logging import TensorboardLogger
+from avalanche.training.plugins import EvaluationPlugin
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
+
+from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.schema import Config
+from avalanche_sd.experiments.running import torchrun
+from avalanche_sd.metrics.dimensions import tag
+
+#: By name, the steps and the values.
+Curves = dict[str, tuple[list[int], list[float]]]
+
+_SUFFIX = ".avalanche-sd"
+_SPACES = {
+    "S": "Historic space S",
+    "I": "Stability space I",
+    "I_hat": "Protected part of I",
+    "R": "Plasticity space R",
+    "R_hat": "Protected part of R",
+    "free": "Share of directions still free",
+}
+#: The "Custom Scalars" tab, which draws several curves in one chart.
+_LAYOUT = {
+    "Accuracy, by tasks trained": {
+        "ACC": ["Multiline", ["accuracy/ACC"]],
+        "BWT": ["Multiline", ["accuracy/BWT"]],
+        "Each task": ["Multiline", ["accuracy_by_task/.*"]],
+    },
+    "Directions in each layer, by tasks trained": {
+        title: ["Multiline", [tag(space, "(?!_mean$).*")]] for space, title in _SPACES.items()
+    },
+}
+
+
+class Charts:
+    """The events are written anew from the curves on each resume, so none is broken or doubled."""
+
+    def __init__(self, folder: Path, config: Config, evaluator: EvaluationPlugin) -> None:
+        self._folder, self._config, self._evaluator = folder, config, evaluator
+        self._logger: TensorboardLogger | None = None
+
+    def curves(self) -> Curves:
+        return dict(self._evaluator.get_all_metrics())
+
+    def restore(self, curves: Curves) -> None:
+        self._evaluator.all_metric_results.clear()
+        self._evaluator.all_metric_results.update(curves)
+
+    def open(self) -> None:
+        if torchrun.rank():
+            return
+        self.close()
+        _remove_events(self._folder)
+        self._logger = logger = TensorboardLogger(self._folder, filename_suffix=_SUFFIX)
+        self._evaluator.loggers = [logger]
+        logger.writer.add_custom_scalars(_LAYOUT)
+        _, start, _ = hparams(hyperparameters(self._config), {})
+        logger.writer.file_writer.add_summary(start)
+        for name, (steps, values) in self.curves().items():
+            for step, value in zip(steps, values, strict=True):
+                logger.log_single_metric(name, value, step)
+        self.flush()
+
+    def flush(self) -> None:
+        if self._logger is not None:
+            self._logger.writer.flush()
+
+    def close(self) -> None:
+        if self._logger is not None:
+            self._logger.writer.close()
+
+
+def hyperparameters(config: Config) -> dict[str, Any]:
+    flat = documents.flatten(config.model_dump(mode="json", exclude={"version"}))
+    return {"method": config.method.variant} | {
+        key: value if isinstance(value, int | float | str) else json.dumps(value)
+        for key, value in flat.items()
+    }
+
+
+def describe_comparison(folder: Path, configs: Sequence[Config]) -> None:
+    """Gives the HParams tab the columns that tell these runs apart, and the two scores."""
+    runs = [hyperparameters(config) for config in configs]
+    columns = {"method": "", "seed": 0}
+    for key, value in ChainMap(*runs).items():
+        if key != "method.name" and len({run[key] for run in runs if key in run} - {"null"}) > 1:
+            columns.setdefault(key, value)
+    experiment, _, _ = hparams(columns, {"accuracy/ACC": 0, "accuracy/BWT": 0})
+    _remove_events(folder)
+    with SummaryWriter(str(folder), filename_suffix=_SUFFIX) as writer:
+        writer._get_file_writer().add_summary(experiment)
+
+
+def _remove_events(folder: Path) -> None:
+    for file in folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
+        file.unlink()

@@ -1,0 +1,164 @@
+"""A run's folder: its config, its checkpoints and its results."""
+
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from avalanche_sd.errors import InputError, abridge
+from avalanche_sd.experiments.config import documents, yaml_text
+from avalanche_sd.experiments.config.schema import Config
+from avalanche_sd.experiments.running import torchrun
+from avalanche_sd.utils import atomic_files
+
+CHECKPOINT_FORMAT = 1
+EPOCH_FORMAT = 1
+RESULTS_FORMAT = 1
+_START_AGAIN = "Delete it and run the command again, or choose another --out."
+
+
+class RunFolder:
+    """Opening one writes nothing. It refuses a folder that another config has used."""
+
+    def __init__(self, path: Path, config: Config) -> None:
+        self.path, self._config = path, config.model_dump(mode="json")
+        self.config_file = path / "run.yaml"
+        self.results_file = path / "results.json"
+        self.log_file = path / "log.txt"
+        self._checkpoint_file = path / "checkpoint.pt"
+        self._previous_file = path / "checkpoint.previous.pt"
+        self._epoch_file = path / "epoch.pt"
+        check_is_folder(path)
+        self._check_owner()
+
+    def check_free(self) -> None:
+        if (self.path / ".lock").exists() and not torchrun.rank():
+            with locked(self.path):
+                pass
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Within this, no other process writes here."""
+        with nullcontext() if torchrun.rank() else locked(self.path):
+            self._check_owner()  # another may have come and gone since
+            self.write_config()
+            yield
+
+    def write_config(self) -> None:
+        if not torchrun.rank() and not self.config_file.exists():
+            self.path.mkdir(parents=True, exist_ok=True)
+            atomic_files.write(self.config_file, yaml_text.dump(self._config).encode())
+
+    def save_checkpoint(self, state: dict[str, Any]) -> None:
+        if not torchrun.rank():
+            atomic_files.save(self._checkpoint_file, state, CHECKPOINT_FORMAT, self._previous_file)
+            self._epoch_file.unlink(missing_ok=True)
+
+    def save_epoch(self, state: dict[str, Any]) -> None:
+        if not torchrun.rank():
+            atomic_files.save(self._epoch_file, state, EPOCH_FORMAT)
+
+    def load_checkpoint(self, or_previous: bool = True) -> dict[str, Any] | None:
+        files = [self._checkpoint_file, self._previous_file][: 1 + or_previous]
+        files = [file for file in files if file.exists()]
+        try:
+            return atomic_files.load(files[0], CHECKPOINT_FORMAT, _START_AGAIN) if files else None
+        except atomic_files.DamagedError:
+            if len(files) == 1:
+                raise
+        remedy = f"So is {files[0].name}. Delete both to start again, or choose another --out."
+        state = atomic_files.load(files[1], CHECKPOINT_FORMAT, remedy)
+        warnings.warn(f"{files[0]} is damaged. Going back to the one before.", stacklevel=2)
+        files[0].unlink()  # or the next save would put it in place of the good one
+        return state
+
+    def load_epoch(self) -> dict[str, Any] | None:
+        if not self._epoch_file.exists():
+            return None
+        try:
+            return atomic_files.load(self._epoch_file, EPOCH_FORMAT, _START_AGAIN)
+        except atomic_files.DamagedError:
+            message = f"{self._epoch_file} is damaged. Going back to the start of its task."
+            warnings.warn(message, stacklevel=2)
+            return None
+
+    def save_results(self, results: dict[str, Any]) -> dict[str, Any]:
+        results = {"format": RESULTS_FORMAT, **results, "config": self._config}
+        if not torchrun.rank():
+            atomic_files.write(self.results_file, f"{_dump(results)}\n".encode())
+            self._previous_file.unlink(missing_ok=True)
+        return results
+
+    def load_results(self) -> dict[str, Any] | None:
+        return read_results(self.results_file) if self.results_file.exists() else None
+
+    def _check_owner(self) -> None:
+        if not self.config_file.exists():
+            if self._checkpoint_file.exists() or self.results_file.exists():
+                raise InputError(
+                    f"{self.path} holds results or a checkpoint, but no run.yaml to say whose. "
+                    "Choose another --out."
+                )
+            return
+        # Through the schema, so that keys which a later release adds take their defaults.
+        stored = Config(**documents.read(self.config_file)).model_dump(mode="json")
+        earlier, now = documents.flatten(stored), documents.flatten(self._config)
+        changes = [
+            f"{key} ({json.dumps(earlier.get(key))} there, {json.dumps(now.get(key))} here)"
+            for key in earlier | now
+            if earlier.get(key) != now.get(key)
+        ]
+        if changes:
+            raise InputError(
+                f"{self.path} holds a run with another config: {abridge(changes)}. "
+                "Choose another --out, or repeat that run's settings to resume it."
+            )
+
+
+def check_is_folder(path: Path) -> None:
+    nearest = next(above for above in (path, *path.absolute().parents) if above.exists())
+    if not nearest.is_dir():
+        raise InputError(f"--out: {nearest} is a file. Choose a folder.")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system frees the lock when its process ends, however that happens."""
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"Another process is using {folder}. Wait for it, stop it, or choose another --out."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another --out."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def read_results(file: Path) -> dict[str, Any]:
+    with atomic_files.reading(file, "Delete it, and run its command again."):
+        return atomic_files.check_format(file, json.loads(file.read_bytes()), RESULTS_FORMAT)
+
+
+def _dump(value: Any, indent: str = "") -> str:
+    """JSON with each flat list or dict on one line, so that a matrix reads as one."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    if not any(isinstance(item, dict | list) for item in items):
+        return json.dumps(value, allow_nan=False)
+    inner = f"{indent}  "
+    lines = [_dump(item, inner) for item in items]
+    if isinstance(value, dict):
+        lines = [f"{json.dumps(key)}: {line}" for key, line in zip(value, lines, strict=True)]
+    opening, closing = "{}" if isinstance(value, dict) else "[]"
+    return f"{opening}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{closing}"

@@ -1,0 +1,85 @@
+"""The ``run`` command: checks all input, cheapest first, and only then trains."""
+
+import hashlib
+import os
+import shlex
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from avalanche_sd.errors import InputError
+from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.presets import presets
+from avalanche_sd.experiments.config.schema import Config
+from avalanche_sd.experiments.reports.summary import summarise
+from avalanche_sd.experiments.running import machine, torchrun
+from avalanche_sd.experiments.running.folder import RunFolder
+from avalanche_sd.utils.distributed import Peers
+
+DEMONSTRATION = ("digits/naive", "digits/gpm", "digits/gpm-sd")
+
+
+def launch(
+    name: str | None,
+    overrides: Sequence[str],
+    data: Path | None,
+    out: Path | None,
+    device: str | None,
+) -> None:
+    """Run the config ``name``, or else the demonstration, and print the results."""
+    if name is None and any(override.startswith("method") for override in overrides):
+        raise InputError(
+            "The demonstration compares fixed methods. To change one, name its preset: "
+            "avalanche-sd run digits/gpm method.threshold=0.9"
+        )
+    runs = []
+    for each in DEMONSTRATION if name is None else [name]:
+        config = Config(**documents.load(each, overrides))
+        torchrun.check_batch_size(config)
+        if out is None:
+            path = _default_folder(each, config)
+        else:
+            path = out if name else out / config.method.variant
+        runs.append((config, RunFolder(path, config)))
+
+    with torchrun.joined(machine.choose_device(device)) as target:
+        results = [
+            folder.load_results() or _train(config, folder, data, target) for config, folder in runs
+        ]
+        _print_summary(results, [folder for _, folder in runs])
+
+
+def _print_summary(results: list[dict[str, Any]], folders: list[RunFolder]) -> None:
+    print(f"\n{summarise(results)}\n")
+    for folder in folders:
+        print(f"Results: {folder.results_file}")
+    charts = os.path.commonpath([folder.path for folder in folders]) or "."
+    print(f"Charts:  tensorboard --logdir={shlex.quote(charts)}")
+
+
+def _default_folder(name: str, config: Config) -> Path:
+    """The same settings find the same folder, and others never collide with it."""
+    settings = config.model_dump_json(exclude={"seed"}, exclude_defaults=True)
+    digest = hashlib.sha256(settings.encode()).hexdigest()[:6]
+    return Path(
+        "runs", name if name in presets() else Path(name).stem, f"seed{config.seed}-{digest}"
+    )
+
+
+def _train(
+    config: Config, folder: RunFolder, data: Path | None, device: torch.device
+) -> dict[str, Any]:
+    folder.check_free()
+    # Avalanche takes seconds to import.
+    from avalanche_sd.experiments.running.run import Run
+    from avalanche_sd.experiments.running.setup import Setup
+
+    machine.keep_freed_memory()
+    setup = Setup(config, data, device)
+    with ExitStack() as stack:
+        with Peers(device).together():
+            stack.enter_context(folder.claimed())
+        return folder.load_results() or Run(setup, folder).finish()

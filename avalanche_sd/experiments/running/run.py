@@ -1,0 +1,192 @@
+"""Trains one config, with a checkpoint after each task and each epoch."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from statistics import fmean
+from typing import Any
+
+from avalanche_sd.checkpoints import grow_heads
+from avalanche_sd.errors import InputError
+from avalanche_sd.experiments.config.method_configs import Imported
+from avalanche_sd.experiments.config.schema import ImportedBenchmark
+from avalanche_sd.experiments.running import machine
+from avalanche_sd.experiments.running.charts import Charts
+from avalanche_sd.experiments.running.epochs import EpochCheckpoints, State
+from avalanche_sd.experiments.running.folder import RunFolder
+from avalanche_sd.experiments.running.progress import Progress
+from avalanche_sd.experiments.running.seeding import Seeding
+from avalanche_sd.experiments.running.setup import Setup
+from avalanche_sd.plugins.projection import plugin_of
+from avalanche_sd.protocol import validate
+from avalanche_sd.utils.distributed import Peers
+from avalanche_sd.utils.nested import tensors_in
+
+
+class Run:
+    def __init__(self, setup: Setup, folder: RunFolder) -> None:
+        self._setup, self._folder = setup, folder
+        self._config, self._strategy = setup.config, setup.strategy
+        self._peers, self._seeding = Peers(setup.strategy.model), Seeding(setup.config.seed)
+        self._charts = Charts(folder.path, setup.config, setup.evaluator)
+        self._record: dict[str, list[Any]] = {"dimensions": [], "epochs": [], "seconds": []}
+        self._task_started = 0.0
+
+    def finish(self) -> dict[str, Any]:
+        """Train the tasks that remain, and write the results. The folder must be claimed."""
+        setup, strategy, epoch = self._setup, self._strategy, self._resume()
+        done = strategy.clock.train_exp_counter
+        epochs = epoch["clock"]["train_exp_epochs"] if epoch else 0
+        if done or epochs:
+            place = f"epoch {epochs} of task {done + 1}" if epochs else f"task {done}"
+            print(f"Resuming after {place} of {setup.tasks}.", file=sys.stderr)
+        title, lengths = self._config.method.variant, self._record["epochs"]
+        progress = Progress(title, setup.tasks, strategy.train_epochs, lengths, epochs)
+        checkpoints = EpochCheckpoints(self._save_epoch, epoch, self._resume_epoch)
+        strategy.plugins[:0] = [checkpoints, self._seeding, progress]
+
+        with closing(self._charts), closing(progress):
+            self._charts.open()
+            for task in range(done, setup.tasks):
+                self._learn(task)
+                self._charts.flush()
+                self._folder.save_checkpoint(self._checkpoint())
+                summary = f"ACC {setup.accuracy.acc:.1f}, BWT {setup.accuracy.bwt:z.1f}"
+                progress.end_task(self._record["epochs"][-1], summary)
+        return self._folder.save_results(self._results())
+
+    def _learn(self, task: int) -> None:
+        strategy, benchmark = self._strategy, self._setup.benchmark
+        self._task_started = time.perf_counter()
+        self._seeding.start_task(task)
+        strategy.train(benchmark.train_stream[task], reset_optimizer_state=True)
+        # Avalanche's own benchmarks are sorted by class, which batch statistics cannot bear.
+        shuffle = isinstance(self._config.benchmark, ImportedBenchmark)
+        strategy.eval(benchmark.test_stream[: task + 1], shuffle=shuffle)
+        self._record["dimensions"].append(self._setup.dimensions.result())
+        self._record["epochs"].append(strategy.clock.train_exp_epochs)
+        self._record["seconds"].append(round(time.perf_counter() - self._task_started, 2))
+
+    def _results(self) -> dict[str, Any]:
+        setup, method = self._setup, self._config.method
+        regions = setup.projector.trust_regions() if setup.projector else {}
+        state = setup.projector.state_dict() if setup.projector else None
+        return {
+            "method": method.variant,
+            "acc": setup.accuracy.acc,
+            "bwt": setup.accuracy.bwt,
+            "validation_acc": self._validation_acc(),
+            "accuracy_matrix": setup.accuracy.result(),
+            **self._record,
+            **({"trust_regions": list(regions.values())} if regions else {}),
+            **({"task_spaces": self._task_spaces(state)} if state and regions else {}),
+            "stores_old_data": None if self._config.plugins else method.stores_old_data,
+            "state_bytes": state and sum(tensor.nbytes for tensor in tensors_in(state)),
+            "peak_memory_bytes": machine.peak_memory(self._strategy.device),
+            "test_examples": sum(len(each.dataset) for each in setup.benchmark.test_stream),
+            "data": setup.benchmark.source,
+            "machine": machine.describe(self._strategy.device),
+        }
+
+    def _task_spaces(self, state: State) -> dict[str, list[int]]:
+        """For each layer, the dimension of each task's own space under TRGP, in its first group."""
+        return {
+            layer: [len(columns) for columns in state["layers"][layer][0]["columns"].values()]
+            for layer in self._record["dimensions"][-1]
+        }
+
+    def _validation_acc(self) -> float | None:
+        """ACC on held-out training data: the figure to choose settings by."""
+        if "valid" not in self._setup.benchmark.streams:
+            return None
+        if plugin := plugin_of(self._strategy):  # a run that resumed at its very end has not met it
+            plugin.before_eval(self._strategy)
+        accuracies = []
+        for experience in self._setup.benchmark.valid_stream[: self._setup.tasks]:
+            self._strategy.experience = experience  # `forward` looks there for task labels
+            accuracies.append(validate(self._strategy, experience.dataset).accuracy)
+        return fmean(accuracies)
+
+    def _checkpoint(self) -> State:
+        setup = self._setup
+        return {
+            "data": setup.benchmark.source["sha256"],
+            "facts": tuple(setup.facts),
+            "model": self._strategy.model.state_dict(),
+            "projector": setup.projector.state_dict() if setup.projector else None,
+            "baseline": setup.baseline.state_dict() if setup.baseline else None,
+            "steps": self._strategy.clock.train_iterations,
+            "accuracy_matrix": setup.accuracy.result(),
+            "record": self._record,
+            "curves": self._charts.curves(),
+        }
+
+    def _save_epoch(self, state: State) -> None:
+        baseline = self._setup.baseline
+        if self._can_resume() and (baseline is None or baseline.resumes_within_a_task):
+            self._charts.flush()
+            state["data"] = self._setup.benchmark.source["sha256"]
+            state["seconds"] = time.perf_counter() - self._task_started
+            self._folder.save_epoch(state | {"curves": self._charts.curves()})
+
+    def _resume_epoch(self, state: State) -> None:
+        self._task_started = time.perf_counter() - state["seconds"]
+        self._charts.restore(state["curves"])
+        self._charts.open()
+
+    def _can_resume(self) -> bool:
+        return not (self._config.plugins or isinstance(self._config.method, Imported))
+
+    def _resume(self) -> State | None:
+        """Go back to the last whole task. Returns the last whole epoch of the next, if any."""
+        peers, folder = self._peers, self._folder
+        with peers.together():
+            stored = None if peers.rank else (folder.load_checkpoint(), folder.load_epoch())
+        checkpoint, epoch = peers.value_of(0, stored)
+        if checkpoint is not None and not self._can_resume():
+            print(
+                "Starting again: checkpoints hold no state of your own strategy or plugin.",
+                file=sys.stderr,
+            )
+            return None
+        for state in filter(None, (checkpoint, epoch)):
+            if state.get("data") != self._setup.benchmark.source["sha256"]:
+                raise InputError(
+                    f"The run in {folder.path} began on other data. "
+                    "Pass the same --data, or choose another --out."
+                )
+        try:
+            if checkpoint is not None:
+                self._restore(checkpoint)
+            done = self._strategy.clock.train_exp_counter
+            is_next = epoch is not None and epoch["clock"]["train_exp_counter"] == done
+            return epoch if is_next and len(epoch["generators"]) == peers.count else None
+        except (KeyError, TypeError, RuntimeError) as error:
+            raise InputError(
+                f"The checkpoint in {folder.path} does not fit this config. "
+                "Delete it to start again, or choose another --out."
+            ) from error
+
+    def _restore(self, checkpoint: State) -> None:
+        setup, strategy = self._setup, self._strategy
+        done = len(checkpoint["accuracy_matrix"])
+        grow_heads(strategy, setup.benchmark.train_stream[:done])
+        strategy.model.load_state_dict(checkpoint["model"])
+        if setup.projector:
+            setup.projector.load_state_dict(checkpoint["projector"])
+        if setup.baseline:
+            setup.baseline.restore(checkpoint["baseline"], strategy, self._endings(done))
+        strategy.clock.train_iterations = checkpoint["steps"]
+        strategy.clock.train_exp_counter = done
+        setup.accuracy.restore(checkpoint["accuracy_matrix"])
+        self._record = checkpoint["record"]
+        self._charts.restore(checkpoint["curves"])
+
+    def _endings(self, tasks: int) -> Iterator[None]:
+        strategy = self._strategy
+        for task in range(tasks):
+            strategy.experience = self._setup.benchmark.train_stream[task]
+            strategy.clock.train_exp_counter = task
+            self._seeding.after_training_exp(strategy)
+            yield

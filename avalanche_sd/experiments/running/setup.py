@@ -1,0 +1,63 @@
+"""A config, built: its strategy and its benchmark. That checks all input and writes nothing."""
+
+from pathlib import Path
+
+import torch
+from avalanche.benchmarks.scenarios import CLScenario
+from avalanche.logging import BaseLogger
+from avalanche.training.plugins import EvaluationPlugin
+
+from avalanche_sd.errors import InputError
+from avalanche_sd.experiments.config.method_configs import Imported
+from avalanche_sd.experiments.config.schema import Config, Facts
+from avalanche_sd.experiments.running import catalog, torchrun
+from avalanche_sd.experiments.running.baselines import baseline_of
+from avalanche_sd.metrics import AccuracyMatrix, SubspaceDimensions, TrustRegions
+from avalanche_sd.plugins.projection import plugin_of
+from avalanche_sd.utils.distributed import Peers
+
+
+class Setup:
+    def __init__(
+        self,
+        config: Config,
+        data: Path | None,
+        device: torch.device,
+        benchmark: CLScenario | None = None,
+    ) -> None:
+        self.config = config
+        self.accuracy, self.dimensions = AccuracyMatrix(), SubspaceDimensions()
+        silent = None if torchrun.rank() else BaseLogger()  # Avalanche warns if there is none
+        self.evaluator = EvaluationPlugin(
+            self.accuracy, self.dimensions, TrustRegions(), loggers=silent
+        )
+        # Where the data's shape is known, the settings are checked before any is read.
+        facts = config.benchmark.facts
+        if facts is None:
+            benchmark = benchmark or _benchmark(config, data, device)
+            facts = catalog.facts_of(benchmark)
+        self.facts: Facts = facts
+        self.strategy = catalog.build_strategy(config, facts, device, self.evaluator)
+        self.benchmark = benchmark or _benchmark(config, data, device)
+        self.tasks = config.benchmark.first_tasks or facts.tasks
+        if config.benchmark.facts is None or isinstance(config.model, Imported):
+            catalog.try_out(self.strategy, self.benchmark)
+        self.strategy.plugins[:0] = catalog.build_plugins(config, self.benchmark)
+
+        plugin = plugin_of(self.strategy)
+        self.projector = plugin.projector if plugin else None
+        self.baseline = baseline_of(self.strategy)
+        if self.baseline is not None and torchrun.processes() > 1:
+            raise InputError(
+                f"Avalanche's {config.method.name} would differ from rank to rank. Run it in one "
+                "process, without torchrun."
+            )
+
+
+def _benchmark(config: Config, data: Path | None, device: torch.device) -> CLScenario:
+    peers = Peers(device)
+    for turn in (0, 1):  # the first rank downloads and fills the cache
+        with peers.together():
+            if turn == min(peers.rank, 1):
+                benchmark = catalog.build_benchmark(config, data)
+    return benchmark

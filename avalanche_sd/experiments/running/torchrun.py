@@ -1,0 +1,61 @@
+"""Joins the processes that ``torchrun`` has started. Only the first speaks and writes."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from importlib import import_module
+
+import torch
+import torch.distributed as dist
+
+from avalanche_sd.errors import InputError
+from avalanche_sd.experiments.config.schema import Config
+from avalanche_sd.utils.distributed import is_distributed
+
+
+def processes() -> int:
+    # Some clusters set WORLD_SIZE for every job.
+    return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if is_distributed() else 0
+
+
+def check_batch_size(config: Config) -> None:
+    """The ranks share each batch, so that a config means the same on any number of them."""
+    size, count = config.train.batch_size, processes()
+    least = count if config.model.name == "mlp" else 2 * count  # for BatchNorm
+    if count > 1 and (size % count or size < least):
+        raise InputError(
+            f"train.batch_size: {count} processes share each batch, so it should be a multiple "
+            f"of {count}, and at least {least} (got {size})."
+        )
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[torch.device]:
+    """Gives this process's own device."""
+    with ExitStack() as stack:
+        if processes() > 1:
+            if device.type == "cuda":
+                device = _own_gpu(device)
+                torch.cuda.set_device(device)
+            import_module("avalanche")  # which fails on all ranks but the first, once they exist
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            stack.callback(dist.destroy_process_group)
+        if rank():
+            stack.enter_context(redirect_stdout(io.StringIO()))
+            stack.enter_context(redirect_stderr(io.StringIO()))
+        yield device
+
+
+def _own_gpu(device: torch.device) -> torch.device:
+    index, count = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    if device.index is not None or index >= count:
+        raise InputError(
+            f"Under torchrun each process takes one of this machine's {count} GPUs. Pass "
+            f"--device cuda, and --nproc-per-node {count} or fewer."
+        )
+    return torch.device("cuda", index)

@@ -1,0 +1,1 @@
+"""Extensions that can be combined with any method."""

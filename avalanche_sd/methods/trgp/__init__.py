@@ -1,0 +1,1 @@
+"""Trust Region Gradient Projection: its subspaces, and its learned scaling matrices."""

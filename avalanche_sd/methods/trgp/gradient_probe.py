@@ -1,0 +1,75 @@
+"""The gradient from which TRGP chooses its trust regions."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avalanche_sd.engine.batches.runner import Feeder, nothing_arrived
+from avalanche_sd.engine.layers import Layer
+from avalanche_sd.errors import NumericalError
+from avalanche_sd.maths.linalg import precise
+from avalanche_sd.methods.trgp.scaled_layer import substituted
+from avalanche_sd.utils.distributed import Peers
+from avalanche_sd.utils.eval_mode import evaluating
+from avalanche_sd.utils.nested import tensors_in
+
+
+def probe_gradients(
+    layers: Sequence[Layer], feeder: Feeder, batches: Iterable[Any]
+) -> dict[str, Tensor]:
+    """For each layer that can be rescaled, the loss's gradient as ``[groups, out, d]``.
+
+    Rescaling happens in the module's call. So the gradient is taken of stand-ins that exist only
+    there, and a weight that gets one of its own is used elsewhere too, and is left out.
+    """
+    peers = Peers(feeder.model)
+    with peers.together():
+        sums, elsewhere, examples = _summed_gradients(layers, feeder, batches)
+    sums, examples = peers.summed(sums), sum(peers.each(examples))
+    elsewhere = [name for names in peers.each(elsewhere) for name in names]
+    if not examples:
+        raise nothing_arrived()
+    names = [layer.name for layer in layers if layer.name in sums and layer.name not in elsewhere]
+    for name in names:
+        if not sums[name].isfinite().all():
+            raise NumericalError(
+                f"The gradient of layer {name!r} holds NaN or infinity, so the task "
+                "was not begun. Check the data."
+            )
+    return {name: sums[name] / examples for name in names}
+
+
+def _summed_gradients(
+    layers: Sequence[Layer], feeder: Feeder, batches: Iterable[Any]
+) -> tuple[dict[str, Tensor], list[str], int]:
+    """The stand-ins' gradients, the layers that are used elsewhere too, and the examples."""
+    stand_ins = {
+        layer.name: [part.detach().requires_grad_() for part in layer.parameters]
+        for layer in layers
+    }
+    leaves = [part for layer in layers for part in (*stand_ins[layer.name], layer.weight)]
+    sums: dict[int, Tensor] = {}
+    examples = 0
+    with ExitStack() as stack:
+        stack.enter_context(evaluating(feeder.model))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for layer in layers:
+            stack.enter_context(substituted(layer, stand_ins[layer.name]))
+        for batch in batches:
+            loss, size = feeder.loss(batch), len(next(tensors_in(batch)))
+            examples += size
+            gradients = torch.autograd.grad(loss * size, leaves, allow_unused=True)
+            for leaf, gradient in zip(leaves, gradients, strict=True):
+                if gradient is not None:
+                    sums[id(leaf)] = sums.get(id(leaf), 0) + gradient
+
+    by_layer = {
+        layer.name: precise(layer.join([sums.get(id(p), torch.zeros_like(p)) for p in parts]))
+        for layer, parts in zip(layers, stand_ins.values(), strict=True)
+        if id(parts[0]) in sums
+    }
+    return by_layer, [layer.name for layer in layers if id(layer.weight) in sums], examples

@@ -1,0 +1,1 @@
+"""General helpers. This file imports nothing, so that ``--help`` does not load torch."""

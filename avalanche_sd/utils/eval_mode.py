@@ -1,0 +1,50 @@
+"""Running a model without leaving a trace on its training."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_sd.utils.module_tree import PARALLEL
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without autograd; restores each module's mode and the CPU generator."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        # Merely iterating over a DataLoader draws from the global generator.
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), _alone(model):
+            yield
+    finally:
+        # Parents come first, and `train` may be overridden to do more than set a flag.
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
+
+
+@contextmanager
+def _alone(model: nn.Module) -> Iterator[None]:
+    """A parallel wrapper would wait for the other ranks, which may have fewer batches."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, PARALLEL) and "forward" not in vars(module):
+                vars(module)["forward"] = module.module.__call__
+                stack.callback(vars(module).pop, "forward")
+        yield
+
+
+@contextmanager
+def borrowing(pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Each pair's first tensor has the second's values, unseen by graphs that were built before."""
+    originals = []
+    try:
+        for tensor, values in pairs:
+            originals.append((tensor, tensor.data))
+            tensor.data = values.detach().to(tensor)
+        yield
+    finally:
+        for tensor, data in reversed(originals):
+            tensor.data = data

@@ -1,0 +1,51 @@
+"""What training changes besides the weights, as tensors and plain data."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from avalanche_sd.utils.module_tree import names_by_id
+
+
+def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
+    """By parameter name, since the order depends on when heads were grown."""
+    stored, names = optimizer.state_dict(), _names(optimizer, model)
+    return {
+        "state": {names[index]: state for index, state in stored["state"].items()},
+        "groups": [
+            {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            for group in stored["param_groups"]
+        ],
+    }
+
+
+def restore_optimizer(optimizer: Optimizer, model: nn.Module, stored: dict[str, Any]) -> None:
+    indices = {name: index for index, name in enumerate(_names(optimizer, model))}
+    groups = zip(optimizer.state_dict()["param_groups"], stored["groups"], strict=True)
+    optimizer.load_state_dict(
+        {
+            "state": {indices[name]: state for name, state in stored["state"].items()},
+            "param_groups": [group | settings for group, settings in groups],
+        }
+    )
+
+
+def generator_states(device: torch.device) -> dict[str, Tensor]:
+    states = {"cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        states[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return states
+
+
+def restore_generators(states: dict[str, Tensor], device: torch.device) -> None:
+    torch.set_rng_state(states["cpu"])
+    if device.type != "cpu" and device.type in states:
+        torch.get_device_module(device).set_rng_state(states[device.type], device)
+
+
+def _names(optimizer: Optimizer, model: nn.Module) -> list[str]:
+    names = names_by_id(model)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [names.get(id(parameter), str(index)) for index, parameter in enumerate(parameters)]
