@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from avalanche_sd.engine.batches.runner import (
+    BatchRunner,
     Criterion,
-    Feeder,
     Forward,
     Mask,
     check_iterable,
     without_labels,
 )
 from avalanche_sd.engine.batches.sampling import Indexed, sample
-from avalanche_sd.engine.enforcement.drift import Watchdog
+from avalanche_sd.engine.enforcement.drift import DriftDetector
 from avalanche_sd.engine.enforcement.optimizers import innermost
-from avalanche_sd.engine.enforcement.step_hooks import Guard
+from avalanche_sd.engine.enforcement.step_hooks import StepHooks
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.engine.layers.support import check_initialised, check_supported
 from avalanche_sd.engine.overview import Overview, dimensions
@@ -33,12 +33,12 @@ from avalanche_sd.engine.state import State
 from avalanche_sd.errors import InputError, ProjectionWarning, suggest
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.methods import decouple, make_base
-from avalanche_sd.methods.adam_nscl import AdamNSCL
-from avalanche_sd.methods.adns import AdNS
+from avalanche_sd.methods.adam_nscl import AdamNSCLMethod
+from avalanche_sd.methods.adns import AdNSMethod
 from avalanche_sd.methods.decoupling import SpaceDecoupling
 from avalanche_sd.methods.extensions.distillation import Teacher
 from avalanche_sd.methods.extensions.norm_ewc import AnchorPenalty
-from avalanche_sd.methods.trgp.method import TRGP
+from avalanche_sd.methods.trgp.method import TRGPMethod
 from avalanche_sd.methods.trgp.scaling import Scaling
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.module_tree import names_by_id, parameters_of, unwrapped
@@ -92,9 +92,9 @@ class Projector:
         self._seed = _Sampling(seed=seed).seed
         self._state = State()
         self._constraints: dict[str, list[Constraint]] = {}
-        self._guard: Guard | None = None
-        self._watchdog: Watchdog | None = None
-        self._scaling = Scaling(self._base) if isinstance(self._base, TRGP) else None
+        self._guard: StepHooks | None = None
+        self._watchdog: DriftDetector | None = None
+        self._scaling = Scaling(self._base) if isinstance(self._base, TRGPMethod) else None
         self._anchors = AnchorPenalty({})
         self._teacher: Teacher | None = None
         #: The labels of the tasks that are begun and not yet remembered.
@@ -139,17 +139,17 @@ class Projector:
             forward: As for ``remember``.
             criterion: The loss of an output and its targets; by default cross-entropy.
         """
-        state, base, feeder = self._state, self._base, Feeder(self.model, forward, criterion)
+        state, base, runner = self._state, self._base, BatchRunner(self.model, forward, criterion)
         label = state.tasks if task is None else _label(task)
         check_iterable(batches)
         self._check_model()
         if self._scaling is not None:
-            self._scaling.begin(label, feeder, self._sample(batches, draw=1))
+            self._scaling.begin(label, runner, self._sample(batches, draw=1))
             for optimizer in self._optimizers():
                 self._scaling.enrol(optimizer)
-        if isinstance(base, AdNS) and base.distillation and state.tasks:
+        if isinstance(base, AdNSMethod) and base.distillation and state.tasks:
             assert not isinstance(batches, Indexed)
-            self._teacher = Teacher(base, feeder, batches, state.protected(self.model))
+            self._teacher = Teacher(base, runner, batches, state.protected(self.model))
         self._begun = [*(other for other in self._begun if other != label), label]
 
     def task(self, task: int) -> AbstractContextManager[None]:
@@ -166,15 +166,17 @@ class Projector:
         for ``remember``.
         """
         base, penalty = self._base, next(self.model.parameters()).new_zeros(())
-        if isinstance(base, AdamNSCL) and self._state.anchors:
+        if isinstance(base, AdamNSCLMethod) and self._state.anchors:
             penalty = base.norm_penalty * self._anchors(parameters_of(self.model))
-        if isinstance(base, AdNS) and base.distillation and self._state.tasks:
+        if isinstance(base, AdNSMethod) and base.distillation and self._state.tasks:
             if self._teacher is None or batch is None or output is None:
                 raise InputError(
                     "AdNS's distillation needs begin_task(loader) before each task, and "
                     "penalty(batch, output) in each step. Call those, or set distillation=0."
                 )
-            penalty = penalty + self._teacher.penalty(Feeder(self.model, forward), batch, output)
+            penalty = penalty + self._teacher.penalty(
+                BatchRunner(self.model, forward), batch, output
+            )
         return penalty
 
     def remember(
@@ -209,14 +211,14 @@ class Projector:
             state = remembered(
                 self._state,
                 self._method,
-                Feeder(model, forward, mask=mask),
+                BatchRunner(model, forward, mask=mask),
                 self._sample(batches),
                 self._stream_length,
             )
         labels, scalings = (*state.labels, label), {**state.scalings, **scalings}
         self._commit(replace(state, labels=labels, scalings=scalings), ending=[label])
-        self._watchdog = Watchdog(model, *self._enforced())
-        if isinstance(self._base, AdamNSCL):  # Adam restarts with each task
+        self._watchdog = DriftDetector(model, *self._enforced())
+        if isinstance(self._base, AdamNSCLMethod):  # Adam restarts with each task
             for optimizer in self._optimizers():
                 optimizer.state.clear()
 
@@ -231,13 +233,13 @@ class Projector:
         is_first = self._guard is None
         if is_first:
             self._check_unmoved()
-        self._guard = self._guard or Guard(self.model, self._check_unmoved)
+        self._guard = self._guard or StepHooks(self.model, self._check_unmoved)
         self._guard.attach(optimizer)
         if self._scaling is not None:
             self._scaling.enrol(optimizer)
         self._enforce()
         if is_first or self._watchdog is None:  # anew, since adapters may have been turned
-            self._watchdog = Watchdog(self.model, *self._enforced())
+            self._watchdog = DriftDetector(self.model, *self._enforced())
 
     def step(self, optimizer: Optimizer, loss: Tensor) -> None:
         """``loss.backward()`` and ``optimizer.step()``, with the same result in less time.
@@ -332,7 +334,7 @@ class Projector:
 
     @property
     def _has_penalty(self) -> bool:
-        return isinstance(self._base, AdamNSCL)
+        return isinstance(self._base, AdamNSCLMethod)
 
     def _optimizers(self) -> list[Optimizer]:
         return [] if self._guard is None else self._guard.optimizers
@@ -361,7 +363,7 @@ class Projector:
             optimizer = innermost(optimizer, self.model)
         guard.project_gradients(optimizer, final)
 
-    def _attached(self) -> Guard:
+    def _attached(self) -> StepHooks:
         if self._guard is None:
             raise InputError("The projector is not attached. Call attach(optimizer) first.")
         return self._guard
@@ -380,13 +382,13 @@ class Projector:
             self._guard.enforce(*self._enforced())
 
     def _enforced(self) -> tuple[dict[str, list[Constraint]], frozenset[str]]:
-        loose, names = exempt(self.model, self._base), names_by_id(self.model)
+        unprotected, names = exempt(self.model, self._base), names_by_id(self.model)
         constraints = {
             name: self._constraints[name]
             for name, layer in find_layers(self.model).items()
-            if name in self._constraints and names[id(layer.weight)] not in loose
+            if name in self._constraints and names[id(layer.weight)] not in unprotected
         }
-        return constraints, self._state.held - loose
+        return constraints, self._state.held - unprotected
 
     def _commit(self, state: State, ending: list[int]) -> None:
         constraints = {

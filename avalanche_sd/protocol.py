@@ -102,7 +102,7 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
         if self._validation is not None:
             dataset = self._validation[strategy.experience.current_experience].dataset
             # All ranks must take the same decisions.
-            loss, accuracy = Peers(strategy.model).value_of(0, tuple(validate(strategy, dataset)))
+            loss, accuracy = Peers(strategy.model).broadcast(0, tuple(validate(strategy, dataset)))
             if not math.isfinite(loss):
                 raise _divergence(strategy, f"the validation loss is {loss}")
             values |= {"validation/loss": loss, "validation/accuracy": accuracy}
@@ -129,8 +129,8 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
     def _mean_loss(self, strategy: SupervisedTemplate, losses: list[Tensor]) -> float:
         peers = Peers(strategy.model)
         if self._limit is None:
-            self._limit = EXPLOSION * max(1.0, *peers.each(float(losses[0])))
-        mean = sum(peers.each(float(torch.stack(losses).mean()))) / peers.count
+            self._limit = EXPLOSION * max(1.0, *peers.all_gather(float(losses[0])))
+        mean = sum(peers.all_gather(float(torch.stack(losses).mean()))) / peers.count
         if not math.isfinite(mean) or mean > self._limit:
             raise _divergence(strategy, f"the loss is {mean:.3g}")
         return mean

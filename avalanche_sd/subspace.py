@@ -11,7 +11,7 @@ from torch import Tensor
 
 from avalanche_sd.errors import InputError
 from avalanche_sd.maths import bases
-from avalanche_sd.maths.linalg import precise
+from avalanche_sd.maths.linalg import to_cpu_float64
 
 __all__ = ["intersection", "subspace_sum"]
 
@@ -44,5 +44,5 @@ def _combine(
         raise InputError(f"min_cosine must be above 0 and at most 1; got {min_cosine}.")
     if not (P.isfinite().all() and Q.isfinite().all()):
         raise InputError("P and Q must be finite, but hold NaN or infinity.")
-    result = operation(bases.span(precise(P)), bases.span(precise(Q)), min_cosine)
+    result = operation(bases.span(to_cpu_float64(P)), bases.span(to_cpu_float64(Q)), min_cosine)
     return result.to(P.device, P.dtype if P.is_floating_point() else torch.get_default_dtype())

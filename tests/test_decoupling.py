@@ -4,12 +4,12 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from avalanche_sd import SpaceDecoupling
-from avalanche_sd.engine.method import BaseMethod, Position
+from avalanche_sd.engine.method import Method, Position
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.ranks import ratio_rank
 from avalanche_sd.methods.decoupling import Decoupled
-from avalanche_sd.methods.gpm import GPM
+from avalanche_sd.methods.gpm import GPMMethod
 from helpers import (
     assert_inside,
     assert_orthonormal,
@@ -25,7 +25,7 @@ from helpers import (
 SIZE = 24
 
 
-class Soft(GPM):
+class Soft(GPMMethod):
     """A base method with strengths below 1."""
 
     def constrain(self, memory):
@@ -33,7 +33,7 @@ class Soft(GPM):
         return Constraint(basis, torch.linspace(1, 0.2, basis.shape[1]).double())
 
 
-class NullSpace(BaseMethod):
+class NullSpace(Method):
     """A base method whose space is recomputed and not nested, with a gain and another rank rule."""
 
     epsilons = (5, 12)
@@ -116,7 +116,7 @@ def literal_operators(tasks, historic_spaces, settings):
     ),
 )
 def test_the_operator_equals_a_literal_transcription(seed, settings):
-    tasks, base = related_tasks(seed), GPM(threshold=0.995)
+    tasks, base = related_tasks(seed), GPMMethod(threshold=0.995)
     method = Decoupled(base=base, settings=settings)
     historic = [memory["basis"] for memory in memories(base, tasks)]
     expected = literal_operators(tasks, historic, settings)
@@ -127,7 +127,7 @@ def test_the_operator_equals_a_literal_transcription(seed, settings):
     assume(constraint.spaces["I_hat"] and 0 < constraint.spaces["R_hat"] < constraint.spaces["R"])
 
 
-@pytest.mark.parametrize(("base", "keep_all"), [(GPM(), 1), (Soft(), 1), (NullSpace(), 0)])
+@pytest.mark.parametrize(("base", "keep_all"), [(GPMMethod(), 1), (Soft(), 1), (NullSpace(), 0)])
 @given(seeds)
 def test_with_nothing_cut_and_no_slack_it_equals_its_base(base, keep_all, seed):
     tasks = related_tasks(seed)
@@ -142,7 +142,7 @@ def test_with_nothing_cut_and_no_slack_it_equals_its_base(base, keep_all, seed):
         assert method.constrain(own).gain == pytest.approx(base.constrain(plain).gain)
 
 
-@pytest.mark.parametrize("base", [GPM(threshold=0.995), Soft(), NullSpace()])
+@pytest.mark.parametrize("base", [GPMMethod(threshold=0.995), Soft(), NullSpace()])
 @given(seeds, st.booleans())
 def test_i_and_r_split_the_historic_space(base, seed, accumulate):
     method = Decoupled(base=base, settings=SpaceDecoupling(accumulate=accumulate))
@@ -163,14 +163,14 @@ def test_the_stability_space_is_where_tasks_meet_and_it_can_accumulate():
     tasks = [randn(50, 3) @ axes[:, used].T for used in ([0, 1, 2], [0, 3, 4], [3, 5, 6])]
     for accumulate, expected in ((True, [0, 3]), (False, [3])):
         settings = SpaceDecoupling(accumulate=accumulate)
-        *_, memory = memories(Decoupled(base=GPM(threshold=1.0), settings=settings), tasks)
+        *_, memory = memories(Decoupled(base=GPMMethod(threshold=1.0), settings=settings), tasks)
         assert_same_space(memory["stability"], axes[:, expected])
 
 
 @given(seeds)
 def test_without_the_split_one_epsilon_cuts_the_whole_space(seed):
     tasks, settings = related_tasks(seed), SpaceDecoupling(split=False)
-    method = Decoupled(base=GPM(threshold=0.995), settings=settings)
+    method = Decoupled(base=GPMMethod(threshold=0.995), settings=settings)
     *_, memory = memories(method, tasks)
     mean = sum(rows.T @ rows / rows.square().sum() for rows in tasks) / len(tasks)
     values, vectors = leading(onto(memory["basis"]) @ mean @ onto(memory["basis"]), 0.92)
@@ -180,7 +180,7 @@ def test_without_the_split_one_epsilon_cuts_the_whole_space(seed):
 
 def test_a_soft_base_is_restricted_to_the_kept_directions():
     tasks, settings = related_tasks(0), SpaceDecoupling(plasticity_zeta=0.01)
-    hard = Decoupled(base=GPM(threshold=0.995), settings=settings)
+    hard = Decoupled(base=GPMMethod(threshold=0.995), settings=settings)
     soft = Decoupled(base=Soft(threshold=0.995), settings=settings)
     *_, memory = memories(hard, tasks)
     kept = hard.constrain(memory)
@@ -191,5 +191,5 @@ def test_a_soft_base_is_restricted_to_the_kept_directions():
 
 def test_the_defaults_are_those_of_appendix_d():
     settings = SpaceDecoupling()
-    assert Decoupled(base=GPM(), settings=settings).epsilons == (0.99, 0.92)
+    assert Decoupled(base=GPMMethod(), settings=settings).epsilons == (0.99, 0.92)
     assert (settings.stability_zeta, settings.plasticity_zeta) == (1e-6, 5e-5)

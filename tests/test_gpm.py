@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from avalanche_sd.engine.method import Position
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.methods.gpm import GPM
+from avalanche_sd.methods.gpm import GPMMethod
 from avalanche_sd.methods.thresholds import threshold_of
 from helpers import assert_orthonormal, assert_same_space, decaying_rows, onto, randn, seeds
 
@@ -37,7 +37,7 @@ def grow_as_in_the_paper(basis, rows, threshold):
 def test_bases_are_orthonormal_nested_and_of_least_rank(seed, counts, threshold):
     torch.manual_seed(seed)
     tasks, old = [decaying_rows(count, SIZE) for count in counts], randn(SIZE, 0)
-    for rows, basis in zip(tasks, bases_after(GPM(threshold=threshold), tasks), strict=True):
+    for rows, basis in zip(tasks, bases_after(GPMMethod(threshold=threshold), tasks), strict=True):
         assert_orthonormal(basis)
         assert torch.equal(basis[:, : old.shape[1]], old)
         assert covered(basis, rows) >= threshold - 1e-9
@@ -52,12 +52,16 @@ def test_bases_are_orthonormal_nested_and_of_least_rank(seed, counts, threshold)
 def test_bases_equal_the_papers_algorithm_with_a_rising_threshold(seed, counts, threshold, step):
     torch.manual_seed(seed)
     tasks, expected = [decaying_rows(count, SIZE) for count in counts], randn(SIZE, 0)
-    for task, basis in enumerate(bases_after(GPM(threshold=threshold, threshold_step=step), tasks)):
+    for task, basis in enumerate(
+        bases_after(GPMMethod(threshold=threshold, threshold_step=step), tasks)
+    ):
         expected = grow_as_in_the_paper(expected, tasks[task], threshold + task * step)
         assert_same_space(basis, expected)
 
 
-@pytest.mark.parametrize("method", [GPM(threshold=1.0), GPM(threshold=1.0, threshold_step=0.5)])
+@pytest.mark.parametrize(
+    "method", [GPMMethod(threshold=1.0), GPMMethod(threshold=1.0, threshold_step=0.5)]
+)
 def test_a_threshold_of_one_takes_the_span_and_not_the_rounding_noise(method):
     tasks = [(torch.randn(50, 3) @ torch.randn(3, SIZE)).double() for _ in range(2)]
     ranks = [basis.shape[1] for basis in bases_after(method, [*tasks, tasks[0]])]
@@ -65,7 +69,7 @@ def test_a_threshold_of_one_takes_the_span_and_not_the_rounding_noise(method):
 
 
 def test_a_dead_layer_adds_nothing():
-    (basis,) = bases_after(GPM(), [randn(30, SIZE) * 0])
+    (basis,) = bases_after(GPMMethod(), [randn(30, SIZE) * 0])
     assert basis.shape == (SIZE, 0)
 
 

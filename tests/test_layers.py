@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from avalanche_sd.engine.batches.runner import Feeder
+from avalanche_sd.engine.batches.runner import BatchRunner
 from avalanche_sd.engine.capture import capture
 from avalanche_sd.engine.layers import conv, find_layers
 from helpers import convolutions, randn
@@ -15,7 +15,7 @@ from helpers import convolutions, randn
 def assert_rows_explain_outputs(module, inputs, channel_axis):
     """``W C Wᵀ`` is the covariance of the outputs only if ``C`` has the right rows."""
     (layer,) = find_layers(module).values()
-    covariances = capture(Feeder(module), [layer], [inputs]).covariances[""]
+    covariances = capture(BatchRunner(module), [layer], [inputs]).covariances[""]
     outputs = module(inputs).movedim(channel_axis, 0).reshape(len(layer.weight), -1)
     groups = zip(
         layer.join(layer.parameters), covariances, outputs.chunk(layer.groups), strict=True

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from avalanche_sd import NumericalError
-from avalanche_sd.maths.accumulator import CovarianceStream
+from avalanche_sd.maths.accumulator import CovarianceAccumulator
 from avalanche_sd.maths.constraint import Constraint, Operator
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.linalg import eigh
@@ -72,7 +72,7 @@ def test_ratio_rank(ratio, rank):
 @given(seeds, st.lists(st.integers(1, 7), min_size=1, max_size=5))
 def test_a_streamed_covariance_is_the_sum_over_all_rows(seed, counts):
     torch.manual_seed(seed)
-    rows, stream = randn(2, sum(counts), 10), CovarianceStream()
+    rows, stream = randn(2, sum(counts), 10), CovarianceAccumulator()
     for chunk in rows.clone().split(counts, dim=1):
         stream.add(chunk)
         chunk.zero_()  # as an in-place activation would

@@ -7,7 +7,7 @@ import torch
 
 from avalanche_sd.errors import InputError
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.methods.gpm import GPM
+from avalanche_sd.methods.gpm import GPMMethod
 from benchmarks.decoupling.__main__ import measure
 from benchmarks.decoupling.readings import READINGS, Layer, Reading
 from benchmarks.decoupling.record import record
@@ -17,7 +17,9 @@ from benchmarks.decoupling.supplement import TABLE_1, distance
 def dimensions(tasks, **reading):
     """Each task is given by its rows."""
     covariances = [Covariance.of(torch.tensor(rows, dtype=torch.float64)) for rows in tasks]
-    return list(Layer("layer", covariances, GPM(threshold=1.0)).dimensions(Reading(**reading)))
+    return list(
+        Layer("layer", covariances, GPMMethod(threshold=1.0)).dimensions(Reading(**reading))
+    )
 
 
 @pytest.mark.parametrize("accumulate", [False, True])

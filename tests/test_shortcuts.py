@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.functional import pad
 
 from avalanche_sd import AdNS
-from avalanche_sd.engine.batches.runner import Feeder
-from avalanche_sd.engine.batches.tagged import Origin, TracedBatch
+from avalanche_sd.engine.batches.runner import BatchRunner
+from avalanche_sd.engine.batches.tagged import BatchTag, TaggedBatch
 from avalanche_sd.engine.capture import capture
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.maths.windows import WindowSums
@@ -42,7 +42,7 @@ def test_the_covariance_from_whole_images_is_that_of_their_patches(conv, slack):
     summed, add = [], WindowSums.add
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(WindowSums, "add", lambda *args: summed.append(add(*args)))
-        captured = capture(Feeder(conv), list(find_layers(conv).values()), batches)
+        captured = capture(BatchRunner(conv), list(find_layers(conv).values()), batches)
 
     rows = torch.cat([patches_met_by(conv, batch) for batch in batches])
     torch.testing.assert_close(captured.covariances[""][0].dense(), rows.T @ rows)
@@ -106,8 +106,8 @@ def test_stored_logits_teach_as_the_teacher_itself_does(plugins):
 
 
 def test_a_batch_forgets_its_origin_once_it_is_changed():
-    batches = [TracedBatch([torch.ones(2), torch.ones(2)], Origin(task=3)) for _ in range(4)]
+    batches = [TaggedBatch([torch.ones(2), torch.ones(2)], BatchTag(task=3)) for _ in range(4)]
     batches[1][0] = torch.ones(2)
     batches[2][1].add_(1)
     batches[3].append(torch.ones(2))
-    assert [batch.origin for batch in batches] == [Origin(task=3), None, None, None]
+    assert [batch.tag for batch in batches] == [BatchTag(task=3), None, None, None]

@@ -25,7 +25,7 @@ class Position(NamedTuple):
     tasks: int | None = None
 
 
-class Method(Settings):
+class Rule(Settings):
     """A method's settings and formulas. It never sees a model, an optimizer or Avalanche."""
 
     def check(self, layers: Sequence[str]) -> None:
@@ -55,7 +55,7 @@ class Method(Settings):
         return 1.0
 
 
-class BaseMethod(Method):
+class Method(Rule):
     """A method that Space Decoupling can wrap, by lending it its rank rule."""
 
     #: Examples per task that its covariance is built from; ``None`` means all.

@@ -11,12 +11,12 @@ from torch import nn
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.engine.layers.adapters import adapters_in
 from avalanche_sd.engine.layers.norms import norm_tensors
-from avalanche_sd.engine.method import BaseMethod
+from avalanche_sd.engine.method import Method
 from avalanche_sd.engine.selection import exempt, included
 from avalanche_sd.engine.state import State
 from avalanche_sd.errors import abridge
 from avalanche_sd.maths.constraint import Constraint
-from avalanche_sd.methods.adam_nscl import AdamNSCL
+from avalanche_sd.methods.adam_nscl import AdamNSCLMethod
 from avalanche_sd.utils.module_tree import names_by_id, tensors_of
 from avalanche_sd.utils.nested import tensors_in
 from avalanche_sd.utils.text import byte_size
@@ -45,20 +45,26 @@ def dimensions(
 @dataclass(frozen=True)
 class Overview:
     model: nn.Module
-    method: BaseMethod
+    method: Method
     state: State
     constraints: Mapping[str, Sequence[Constraint]]
 
     def treatments(self) -> dict[str, str]:
         """For each parameter and buffer."""
-        loose, used = exempt(self.model, self.method), self.state.protected(self.model)
+        unprotected, used = exempt(self.model, self.method), self.state.protected(self.model)
 
         def treatment(name: str) -> str:
-            if name in self.state.anchors and name in loose:
+            if name in self.state.anchors and name in unprotected:
                 return PENALISED
             if name not in used:
                 return FREE
-            return UNPROTECTED if name in loose else HELD if name in self.state.held else PROJECTED
+            return (
+                UNPROTECTED
+                if name in unprotected
+                else HELD
+                if name in self.state.held
+                else PROJECTED
+            )
 
         return {name: treatment(name) for name in tensors_of(self.model)}
 
@@ -115,20 +121,22 @@ class Overview:
                 "not projected, so they are held still. Call requires_grad_(False) on them to "
                 "confirm that. projector.report() lists all."
             )
-        if loose := treated(UNPROTECTED, norms_too=not isinstance(self.method, AdamNSCL)):
+        if unprotected := treated(
+            UNPROTECTED, norms_too=not isinstance(self.method, AdamNSCLMethod)
+        ):
             yield (
-                f"{abridge(loose)} are not protected, as exclude or hold_norms asks, so remembered "
+                f"{abridge(unprotected)} are not protected, as exclude or hold_norms asks, so remembered "
                 "outputs change when they do. projector.report() lists all."
             )
-        strangers = [
+        unseen_adapters = [
             down.name
             for down, _ in adapters_in(find_layers(self.model))
             if down.weight.requires_grad and down.name not in self.state.layers
             if down.name + ".weight" not in self.state.held and self.state.tasks
         ]
-        if strangers:
+        if unseen_adapters:
             yield (
-                f"The adapters {abridge(strangers)} took no part in what was remembered, so they "
+                f"The adapters {abridge(unseen_adapters)} took no part in what was remembered, so they "
                 "are free, and remembered outputs change while they are active. To protect those, "
                 "activate them before remember."
             )

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from avalanche_sd.engine.batches.runner import Feeder, nothing_arrived
+from avalanche_sd.engine.batches.runner import BatchRunner, nothing_arrived
 from avalanche_sd.engine.capture import Captured, capture
 from avalanche_sd.engine.layers import Layer, find_layers
 from avalanche_sd.engine.layers.adapters import fresh_adapters_in
-from avalanche_sd.engine.method import BaseMethod, Memory, Method, Position
+from avalanche_sd.engine.method import Memory, Method, Position, Rule
 from avalanche_sd.engine.selection import included
 from avalanche_sd.engine.state import State
 from avalanche_sd.errors import NumericalError, ProjectionWarning, abridge
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.methods.adam_nscl import AdamNSCL
+from avalanche_sd.methods.adam_nscl import AdamNSCLMethod
 from avalanche_sd.methods.decoupling import Decoupled
 from avalanche_sd.methods.extensions.norm_ewc import Fisher
 from avalanche_sd.methods.trgp.scaling import is_scaling
@@ -27,12 +27,16 @@ from avalanche_sd.utils.module_tree import names_by_id, owner_of, parameters_of
 
 
 def remembered(
-    state: State, method: Method, feeder: Feeder, batches: Iterable[Any], stream_length: int | None
+    state: State,
+    method: Rule,
+    runner: BatchRunner,
+    batches: Iterable[Any],
+    stream_length: int | None,
 ) -> State:
     """``state``, grown by one task. It is not changed, nor are the model's parameters."""
     base = method.base if isinstance(method, Decoupled) else method
-    assert isinstance(base, BaseMethod)
-    model, peers = feeder.model, Peers(feeder.model)
+    assert isinstance(base, Method)
+    model, peers = runner.model, Peers(runner.model)
     tracked = [
         layer
         for layer in included(model, base)
@@ -40,14 +44,14 @@ def remembered(
     ]
     options: dict[str, Any] = {"dense": base.needs_dense_covariance}
     fisher = Fisher(model, base)
-    if isinstance(base, AdamNSCL):
+    if isinstance(base, AdamNSCLMethod):
         options["average_batches"] = base.average_batches
     if fisher.parameters:
         options["differentiate"] = fisher.observe
 
     peers.share_buffers(model)
-    with peers.together():
-        captured = capture(feeder, tracked, batches, **options)
+    with peers.fail_together():
+        captured = capture(runner, tracked, batches, **options)
     captured = captured.pooled(peers)
     if not captured.covariances and not captured.others:
         raise nothing_arrived()
@@ -101,11 +105,11 @@ def _of_the_bias_alone(layer: Layer) -> list[Covariance]:
 
 
 def _memories(
-    state: State, method: Method, captured: Captured, positions: list[Position], peers: Peers
+    state: State, method: Rule, captured: Captured, positions: list[Position], peers: Peers
 ) -> Mapping[str, list[Memory]]:
     """Each layer is decomposed on one rank, so that all get the very same basis."""
     memories = {}
-    with peers.together():
+    with peers.fail_together():
         for at in positions[peers.rank :: peers.count]:
             groups = captured.covariances.pop(at.layer)
             before = state.layers.get(at.layer) or [method.empty(groups[0].size)] * len(groups)
@@ -119,7 +123,7 @@ def _memories(
                     f"Layer {at.layer!r}: {error}. Nothing was remembered; try other samples."
                 ) from error
     return {
-        at.layer: peers.value_of(index % peers.count, memories.get(at.layer))
+        at.layer: peers.broadcast(index % peers.count, memories.get(at.layer))
         for index, at in enumerate(positions)
     }
 

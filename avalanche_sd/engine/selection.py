@@ -9,14 +9,14 @@ from torch import nn
 from avalanche_sd.engine.layers import Layer, find_layers
 from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.engine.layers.support import check_supported
-from avalanche_sd.engine.method import BaseMethod
+from avalanche_sd.engine.method import Method
 from avalanche_sd.errors import InputError, abridge, suggest
 from avalanche_sd.utils.module_tree import every_name, joined, modules_of, names_by_id, owner_of
 
 _REGISTER = "Linear, convolutional and attention layers are; register_layer adds other types."
 
 
-def included(model: nn.Module, method: BaseMethod) -> list[Layer]:
+def included(model: nn.Module, method: Method) -> list[Layer]:
     """The layers that may be projected."""
     wanted = None if method.include is None else _matching(model, method.include)
     unwanted = _matching(model, method.exclude)
@@ -27,18 +27,18 @@ def included(model: nn.Module, method: BaseMethod) -> list[Layer]:
     ]
 
 
-def excluded_names(model: nn.Module, method: BaseMethod) -> set[str]:
+def excluded_names(model: nn.Module, method: Method) -> set[str]:
     matches = _matching(model, method.exclude)
     return {name for key, name in names_by_id(model).items() if key in matches}
 
 
-def exempt(model: nn.Module, method: BaseMethod) -> set[str]:
+def exempt(model: nn.Module, method: Method) -> set[str]:
     """Names of the tensors that may change, even if remembered outputs depend on them."""
     excluded = excluded_names(model, method)
     return excluded if method.hold_norms else excluded | norm_tensors(model).keys()
 
 
-def check_coverage(model: nn.Module, method: BaseMethod) -> None:
+def check_coverage(model: nn.Module, method: Method) -> None:
     check_supported(model)
     layers, modules, names = find_layers(model), modules_of(model), names_by_id(model)
 

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from avalanche_sd.engine.layers import find_layers
-from avalanche_sd.engine.method import Memory, Method
+from avalanche_sd.engine.method import Memory, Rule
 from avalanche_sd.errors import InputError, abridge
-from avalanche_sd.maths.linalg import precise
+from avalanche_sd.maths.linalg import to_cpu_float64
 from avalanche_sd.utils.module_tree import names_by_id, tensors_of
 from avalanche_sd.utils.nested import map_tensors, tensors_in
 
@@ -48,7 +48,7 @@ class State:
         }
 
     @classmethod
-    def from_dict(cls, stored: Any, variant: str, method: Method) -> "State":
+    def from_dict(cls, stored: Any, variant: str, method: Rule) -> "State":
         if not isinstance(stored, Mapping) or "format" not in stored:
             raise InputError("This is no projector state. Pass what state_dict() returned.")
         if stored["format"] != FORMAT:
@@ -62,7 +62,7 @@ class State:
                 f"{variant!r}. Build it with the same method and decoupling."
             )
         try:
-            stored = map_tensors(lambda tensor: precise(tensor).clone(), stored)
+            stored = map_tensors(lambda tensor: to_cpu_float64(tensor).clone(), stored)
             tasks = int(stored["tasks"])
             state = cls(
                 tasks,
@@ -121,7 +121,7 @@ class State:
                     f"{list(anchor['centre'].shape)}. Use the architecture that it remembered."
                 )
 
-    def _is_intact(self, method: Method) -> bool:
+    def _is_intact(self, method: Rule) -> bool:
         def kinds(memory: Memory) -> dict[str, type]:
             return {key: type(part) for key, part in memory.items()}
 

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.maths.linalg import precise
+from avalanche_sd.maths.linalg import to_cpu_float64
 from avalanche_sd.maths.windows import Windows, WindowSums
 
 
-class CovarianceStream:
+class CovarianceAccumulator:
     """Sums one covariance per group on the rows' own device, in bounded memory."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class CovarianceStream:
         if self._sum is not None:
             self._fold_rows()
         matrices = torch.cat(self._rows, dim=1) if self._sum is None else self._sum
-        return [Covariance(matrix) for matrix in precise(matrices)]
+        return [Covariance(matrix) for matrix in to_cpu_float64(matrices)]
 
     def _fold_rows(self) -> None:
         while self._rows:

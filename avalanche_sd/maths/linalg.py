@@ -18,7 +18,7 @@ class Spectrum(NamedTuple):
         return Spectrum(self.values[:count], self.vectors[:, :count])
 
 
-def precise(tensor: Tensor) -> Tensor:
+def to_cpu_float64(tensor: Tensor) -> Tensor:
     """The tensor on the CPU in float64, so that every device arrives at the same ranks."""
     return tensor.detach().cpu().double()
 
@@ -29,7 +29,7 @@ def eigh(matrix: Tensor) -> Spectrum:
     Raises:
         NumericalError: if the matrix is not finite, or no solver converges.
     """
-    matrix = precise(matrix)
+    matrix = to_cpu_float64(matrix)
     # LAPACK may answer NaN without complaint, so look both before and after.
     if not matrix.isfinite().all():
         raise NumericalError("cannot decompose a matrix that holds NaN or infinity")

@@ -2,31 +2,31 @@
 
 from typing import Any
 
-from avalanche_sd.engine.method import BaseMethod, Method
+from avalanche_sd.engine.method import Method, Rule
 from avalanche_sd.errors import InputError, suggest
-from avalanche_sd.methods.adam_nscl import AdamNSCL
-from avalanche_sd.methods.adns import AdNS
+from avalanche_sd.methods.adam_nscl import AdamNSCLMethod
+from avalanche_sd.methods.adns import AdNSMethod
 from avalanche_sd.methods.decoupling import Decoupled, SpaceDecoupling
-from avalanche_sd.methods.gpm import GPM
-from avalanche_sd.methods.sgp import SGP
-from avalanche_sd.methods.trgp.method import TRGP
+from avalanche_sd.methods.gpm import GPMMethod
+from avalanche_sd.methods.sgp import SGPMethod
+from avalanche_sd.methods.trgp.method import TRGPMethod
 
-METHODS: dict[str, type[BaseMethod]] = {
-    "gpm": GPM,
-    "sgp": SGP,
-    "trgp": TRGP,
-    "adam-nscl": AdamNSCL,
-    "adns": AdNS,
+METHODS: dict[str, type[Method]] = {
+    "gpm": GPMMethod,
+    "sgp": SGPMethod,
+    "trgp": TRGPMethod,
+    "adam-nscl": AdamNSCLMethod,
+    "adns": AdNSMethod,
 }
 
 
-def make_base(name: str, **settings: Any) -> BaseMethod:
+def make_base(name: str, **settings: Any) -> Method:
     if name not in METHODS:
         raise InputError(f"unknown method {name!r}. {suggest(str(name), METHODS)}")
     return METHODS[name](**settings)
 
 
-def decouple(base: BaseMethod, decoupling: SpaceDecoupling | None) -> Method:
+def decouple(base: Method, decoupling: SpaceDecoupling | None) -> Rule:
     if decoupling is None:
         return base
     if not isinstance(decoupling, SpaceDecoupling):

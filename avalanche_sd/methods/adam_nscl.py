@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field
 from torch import Tensor
 
-from avalanche_sd.engine.method import BaseMethod, Memory, Position
+from avalanche_sd.engine.method import Memory, Method, Position
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.ranks import ratio_rank
 from avalanche_sd.utils.settings import Count, NonNegative, Real
@@ -13,7 +13,7 @@ from avalanche_sd.utils.settings import Count, NonNegative, Real
 Ratio = Annotated[Real, Field(ge=1)]
 
 
-class AdamNSCL(BaseMethod):
+class AdamNSCLMethod(Method):
     """Protects each direction of the summed covariance that stands well above the weakest."""
 
     #: The paper's ``a``: eigenvalues up to this multiple of the smallest are free.

@@ -12,14 +12,14 @@ from torch import Tensor
 from avalanche_sd.engine.method import Memory, Position
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.linalg import eigh
-from avalanche_sd.methods.adam_nscl import AdamNSCL, Ratio
+from avalanche_sd.methods.adam_nscl import AdamNSCLMethod, Ratio
 from avalanche_sd.utils.settings import Count, Integer, NonNegative, Positive, Share
 
 #: Squared singular values this close count as equal.
 TIE = 1e-6
 
 
-class AdNS(AdamNSCL):
+class AdNSMethod(AdamNSCLMethod):
     """Adam-NSCL with a tightening ratio, and a null space shared with the previous one."""
 
     #: The ratio at the end of the stream. ``None`` is 150, or ``ratio`` if that is set.

@@ -11,7 +11,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from avalanche_sd.engine.method import BaseMethod, Memory, Method, Position
+from avalanche_sd.engine.method import Memory, Method, Position, Rule
 from avalanche_sd.maths import bases
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
@@ -48,10 +48,10 @@ class SpaceDecoupling(Settings):
     split: bool = True
 
 
-class Decoupled(Method):
+class Decoupled(Rule):
     """Any base method, with Space Decoupling. The base's own memory is left as it is."""
 
-    base: BaseMethod
+    base: Method
     settings: SpaceDecoupling
 
     @property

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 from torch import Tensor
 
-from avalanche_sd.engine.method import BaseMethod, Memory, Position
+from avalanche_sd.engine.method import Memory, Method, Position
 from avalanche_sd.errors import InputError
 from avalanche_sd.maths import bases
 from avalanche_sd.maths.constraint import Constraint
@@ -16,7 +16,7 @@ from avalanche_sd.methods.thresholds import DEFAULT, Threshold, check_patterns, 
 from avalanche_sd.utils.settings import Positive, Real
 
 
-class GPM(BaseMethod):
+class GPMMethod(Method):
     """Grows the basis by the fewest directions that cover ``threshold`` of each task's energy."""
 
     threshold: Threshold = DEFAULT

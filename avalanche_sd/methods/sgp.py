@@ -7,11 +7,11 @@ from avalanche_sd.engine.method import Memory, Position
 from avalanche_sd.errors import InputError
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.methods.gpm import GPM
+from avalanche_sd.methods.gpm import GPMMethod
 from avalanche_sd.utils.settings import NonNegative
 
 
-class SGP(GPM):
+class SGPMethod(GPMMethod):
     """GPM's basis, with each direction held only as hard as the tasks rely on it."""
 
     #: At 0 importance is proportional to amplitude; the higher, the nearer to GPM.

@@ -10,7 +10,7 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
 
 from avalanche_sd.engine.batches.sampling import Indexed
-from avalanche_sd.engine.batches.tagged import Origin, TracedBatch, origin_of
+from avalanche_sd.engine.batches.tagged import BatchTag, TaggedBatch, tag_of
 from avalanche_sd.engine.layers.norms import uses_batch_statistics
 from avalanche_sd.errors import InputError
 from avalanche_sd.plugins.backlog import starts_task
@@ -93,14 +93,14 @@ class _ByTask:
         self._unpack()
         is_moved = isinstance(labels, Tensor) and labels.is_cpu and not strategy.mbatch[-1].is_cpu
         if is_moved and isinstance(strategy.mbatch, list) and len(tasks := labels.unique()) == 1:
-            strategy.mbatch = TracedBatch(strategy.mbatch, Origin(int(tasks)))
+            strategy.mbatch = TaggedBatch(strategy.mbatch, BatchTag(int(tasks)))
 
     def forward(self) -> Any:
         strategy = self._strategy
         _labels_of(strategy.experience)
         batch, labels = strategy.mbatch, strategy.mb_task_id
-        origin = origin_of(batch)
-        tasks = labels.unique().tolist() if origin is None else [origin.task]
+        tag = tag_of(batch)
+        tasks = labels.unique().tolist() if tag is None else [tag.task]
         self._only_task = tasks[0] if len(tasks) == 1 else None
         if self._only_task is not None:
             return self._forward_as(self._only_task)

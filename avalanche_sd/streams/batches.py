@@ -34,7 +34,7 @@ class Batches:
         order = torch.randperm(count) if self.shuffle else torch.arange(count)
         rank, ranks = (self.peers.rank, self.peers.count) if self.peers else (0, 1)
         if self.peers:
-            order = self.peers.value_of(0, order)
+            order = self.peers.broadcast(0, order)
         order = order.to(self.examples.labels.device)
         for start, stop in pairwise(self._bounds()):
             yield self.examples.batch(order[start + rank : stop : ranks], self.training)

@@ -12,7 +12,7 @@ from avalanche.benchmarks.utils.flat_data import ConstantSequence
 from avalanche.benchmarks.utils.transform_groups import TransformGroups
 from torch import Tensor
 
-from avalanche_sd.engine.batches.tagged import Origin, TracedBatch
+from avalanche_sd.engine.batches.tagged import BatchTag, TaggedBatch
 from avalanche_sd.streams.augment import CropAndFlip
 from avalanche_sd.utils.nested import map_tensors
 
@@ -41,7 +41,7 @@ class Examples:
         if training and self.augmentation is not None:
             inputs = self.augmentation(inputs)
         tensors = [inputs, labels, torch.full_like(labels, self.task)]
-        return TracedBatch(tensors, Origin(self.task, rows, len(self)))
+        return TaggedBatch(tensors, BatchTag(self.task, rows, len(self)))
 
     def to(self, device: torch.device) -> "Examples":
         moved = replace(self, **map_tensors(lambda tensor: tensor.to(device), vars(self)))

@@ -34,7 +34,7 @@ class Peers:
             own = next(model.parameters()).device if isinstance(model, nn.Module) else model
             self._device = torch.device("cpu") if on_cpu else own
 
-    def value_of(self, rank: int, value: Any) -> Any:
+    def broadcast(self, rank: int, value: Any) -> Any:
         """That rank's ``value``, of tensors and plain data. The others get it on the CPU."""
         if self.count == 1:
             return value
@@ -53,14 +53,14 @@ class Peers:
             return value
         return torch.load(io.BytesIO(content.cpu().numpy().data), "cpu", weights_only=True)
 
-    def each(self, value: Any) -> Iterator[Any]:
+    def all_gather(self, value: Any) -> Iterator[Any]:
         """Every rank's ``value``, one at a time. Read it to its end."""
-        return (self.value_of(rank, value) for rank in range(self.count))
+        return (self.broadcast(rank, value) for rank in range(self.count))
 
     def summed(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """By key, the sum of numbers or CPU tensors. A rank may lack a key."""
         totals: dict[str, Any] = {}
-        for theirs in self.each(dict(values)):
+        for theirs in self.all_gather(dict(values)):
             for key, value in theirs.items():
                 totals[key] = totals[key] + value if key in totals else value
         return totals
@@ -80,19 +80,23 @@ class Peers:
         """Take the first rank's running statistics now, as the next training step would."""
         if self.count > 1:
             own = dict(model.named_buffers())
-            for name, first in self.value_of(0, own).items():
+            for name, first in self.broadcast(0, own).items():
                 if name in own and own[name].shape == first.shape:
                     own[name].data.copy_(first)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def fail_together(self) -> Iterator[None]:
         """If the block fails on one rank, it fails on all, and none is left waiting."""
         try:
             yield
         except Exception as error:
-            list(self.each((isinstance(error, NumericalError), f"{type(error).__name__}: {error}")))
+            list(
+                self.all_gather(
+                    (isinstance(error, NumericalError), f"{type(error).__name__}: {error}")
+                )
+            )
             raise
-        for rank, failure in enumerate(list(self.each(None))):
+        for rank, failure in enumerate(list(self.all_gather(None))):
             if failure is not None:
                 is_numerical, message = failure
                 raise (NumericalError if is_numerical else InputError)(f"Rank {rank}: {message}")

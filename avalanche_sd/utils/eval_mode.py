@@ -16,7 +16,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     model.eval()
     try:
         # Merely iterating over a DataLoader draws from the global generator.
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), _alone(model):
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), without_ddp(model):
             yield
     finally:
         # Parents come first, and `train` may be overridden to do more than set a flag.
@@ -26,7 +26,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _alone(model: nn.Module) -> Iterator[None]:
+def without_ddp(model: nn.Module) -> Iterator[None]:
     """A parallel wrapper would wait for the other ranks, which may have fewer batches."""
     with ExitStack() as stack:
         for module in model.modules():
@@ -37,7 +37,7 @@ def _alone(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def borrowing(pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
+def swapped_values(pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
     """Each pair's first tensor has the second's values, unseen by graphs that were built before."""
     originals = []
     try:

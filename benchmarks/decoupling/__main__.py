@@ -12,7 +12,7 @@ from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.exits import exit_status
 from avalanche_sd.experiments.running.folder import read_results
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.methods.gpm import GPM
+from avalanche_sd.methods.gpm import GPMMethod
 from benchmarks.decoupling.readings import READINGS, Layer
 
 OUT = Path(__file__).parents[1] / "results" / "readings.json"
@@ -24,7 +24,7 @@ def measure(run: Path) -> dict[str, Any]:
         raise InputError(f"{run} is no finished run of python -m benchmarks.decoupling.record.")
     results = read_results(run / "results.json")
     settings = results["config"]["method"]
-    method = GPM(**{key: settings[key] for key in GPM.model_fields if key in settings})
+    method = GPMMethod(**{key: settings[key] for key in GPMMethod.model_fields if key in settings})
     by_layer = []
     for name in results["dimensions"][0]:
         files = (run / "covariances" / name / f"{t}.pt" for t in range(len(results["dimensions"])))

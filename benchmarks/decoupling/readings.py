@@ -10,8 +10,8 @@ from avalanche_sd.engine.method import Memory, Position
 from avalanche_sd.maths import bases
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.ranks import energy_rank
-from avalanche_sd.methods.gpm import GPM
-from avalanche_sd.methods.trgp.method import TRGP
+from avalanche_sd.methods.gpm import GPMMethod
+from avalanche_sd.methods.trgp.method import TRGPMethod
 
 
 class Reading(NamedTuple):
@@ -47,7 +47,7 @@ class Spaces(NamedTuple):
 
 
 class Layer:
-    def __init__(self, name: str, covariances: Sequence[Covariance], method: GPM) -> None:
+    def __init__(self, name: str, covariances: Sequence[Covariance], method: GPMMethod) -> None:
         self._name, self._covariances, self._method = name, covariances, method
 
     def dimensions(self, reading: Reading) -> Iterator[list[int]]:
@@ -67,7 +67,7 @@ class Layer:
             parts = bases.without(historic[task], stability), stability
             yield [
                 size
-                for part, epsilon in zip(parts, reversed(GPM.epsilons), strict=True)
+                for part, epsilon in zip(parts, reversed(GPMMethod.epsilons), strict=True)
                 for size in (part.shape[1], _kept(part, epsilon, ranking, reading))
             ]
 
@@ -80,13 +80,13 @@ class Layer:
 
     @cached_property
     def _trgp(self) -> Spaces:
-        memories = list(self._memories(TRGP(**dict(self._method))))
+        memories = list(self._memories(TRGPMethod(**dict(self._method))))
         return Spaces(
             [memory["basis"] for memory in memories],
             [memory["basis"][:, memory["columns"][task]] for task, memory in enumerate(memories)],
         )
 
-    def _memories(self, method: GPM) -> Iterator[Memory]:
+    def _memories(self, method: GPMMethod) -> Iterator[Memory]:
         memory = method.empty(self._covariances[0].size)
         for covariance, at in self._tasks():
             memory = method.remember(memory, covariance, at)

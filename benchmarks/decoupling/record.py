@@ -14,20 +14,20 @@ import torch
 from avalanche_sd import cli
 from avalanche_sd.engine.method import Memory, Position
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.methods.gpm import GPM
+from avalanche_sd.methods.gpm import GPMMethod
 
 
 def record(folder: Path, arguments: Sequence[str]) -> int:
-    remember = GPM.remember
+    remember = GPMMethod.remember
 
     # A plugin could do this, but a run with a plugin of one's own does not resume.
-    def keeping(method: GPM, memory: Memory, covariance: Covariance, at: Position) -> Memory:
+    def keeping(method: GPMMethod, memory: Memory, covariance: Covariance, at: Position) -> Memory:
         path = folder / "covariances" / at.layer / f"{at.task}.pt"
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save(covariance.without_rows().matrix, path)
         return remember(method, memory, covariance, at)
 
-    with patch.object(GPM, "remember", keeping):
+    with patch.object(GPMMethod, "remember", keeping):
         return cli.main(["run", *arguments, "--out", str(folder)])
 
 

@@ -16,7 +16,7 @@ from avalanche.models.utils import avalanche_forward
 from torch import Tensor, nn
 
 from avalanche_sd import Projector, SpaceDecoupling
-from avalanche_sd.engine.batches.runner import Feeder, Forward
+from avalanche_sd.engine.batches.runner import BatchRunner, Forward
 from avalanche_sd.engine.capture import capture
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.experiments.running.machine import peak_memory
@@ -55,12 +55,12 @@ def covariance(clock: Clock) -> Table:
     case = CASES["preact-resnet18"]
     contest, model = Contest(case, "adam-nscl", clock.device), case.build(1).to(clock.device)
     batches = list(_batches(case, 8 * case.batch, clock.device))
-    feeder, layers = Feeder(model, _forward(model, case._replace(tasks=1))), find_layers(model)
+    runner, layers = BatchRunner(model, _forward(model, case._replace(tasks=1))), find_layers(model)
     times = clock.race(
         {
             "plain": contest.epoch_of(contest.naive()),
-            "ours, in float64": lambda: capture(feeder, list(layers.values()), batches),
-            "unfolded patches, in float32": lambda: _unfolded(feeder, batches[0]),
+            "ours, in float64": lambda: capture(runner, list(layers.values()), batches),
+            "unfolded patches, in float32": lambda: _unfolded(runner, batches[0]),
         }
     )
     plain = times.pop("plain")
@@ -111,18 +111,18 @@ def _peak(network: str, method: str, samples: int, device: torch.device) -> tupl
     return peak_memory(device) / 1e6, (peak_memory(device) - before) / 1e6
 
 
-def _unfolded(feeder: Feeder, batch: Any) -> None:
+def _unfolded(runner: BatchRunner, batch: Any) -> None:
     def record(conv: nn.Conv2d, inputs: tuple[Tensor]) -> Any:
         geometry: Any = conv.kernel_size, conv.dilation, conv.padding, conv.stride
         rows = nn.functional.unfold(inputs[0], *geometry).mT.flatten(0, 1)
         sums.append(rows.T @ rows)
 
     sums: list[Tensor] = []
-    with ExitStack() as stack, evaluating(feeder.model):
-        for module in feeder.model.modules():
+    with ExitStack() as stack, evaluating(runner.model):
+        for module in runner.model.modules():
             if isinstance(module, nn.Conv2d):
                 stack.enter_context(module.register_forward_pre_hook(record))
-        feeder.output(batch)
+        runner.output(batch)
 
 
 def _batches(case: Case, samples: int, device: torch.device) -> Iterator[list[Tensor]]:

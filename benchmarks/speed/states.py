@@ -9,7 +9,7 @@ from avalanche_sd.engine.layers import Layer, find_layers
 from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.methods import METHODS
-from avalanche_sd.methods.adam_nscl import AdamNSCL
+from avalanche_sd.methods.adam_nscl import AdamNSCLMethod
 from avalanche_sd.models.heads import head_prefixes
 from avalanche_sd.utils.module_tree import names_by_id, tensors_of
 from benchmarks.speed.cases import Case, Sizes
@@ -20,7 +20,7 @@ _EXAMPLES_SEEN = 9 * 125
 
 
 def is_null_space(method: str) -> bool:
-    return issubclass(METHODS[method.removesuffix("-sd")], AdamNSCL)
+    return issubclass(METHODS[method.removesuffix("-sd")], AdamNSCLMethod)
 
 
 def last_task_state(model: nn.Module, case: Case, method: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ Criterion = Callable[[Any, Any], Tensor]
 
 
 @dataclass(frozen=True)
-class Feeder:
+class BatchRunner:
     """Runs batches on the model's device: by ``forward`` if given, or else by their shape."""
 
     model: nn.Module

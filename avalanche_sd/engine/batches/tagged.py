@@ -7,30 +7,30 @@ import torch
 from torch import Tensor
 
 
-class Origin(NamedTuple):
+class BatchTag(NamedTuple):
     task: int
     #: The examples' numbers, out of ``total``, if those are known too.
     rows: Tensor | None = None
     total: int = 0
 
 
-class TracedBatch(list[Tensor]):
-    """It knows its origin until one of its tensors is replaced or written to."""
+class TaggedBatch(list[Tensor]):
+    """It knows its tag until one of its tensors is replaced or written to."""
 
-    def __init__(self, tensors: Iterable[Tensor], origin: Origin | None = None) -> None:
+    def __init__(self, tensors: Iterable[Tensor], tag: BatchTag | None = None) -> None:
         super().__init__(tensors)
         # In inference mode tensors have no version.
-        self._origin = None if torch.is_inference_mode_enabled() else origin
-        self._marks = [(tensor, tensor._version) for tensor in self] if self._origin else []
+        self._tag = None if torch.is_inference_mode_enabled() else tag
+        self._marks = [(tensor, tensor._version) for tensor in self] if self._tag else []
 
     @property
-    def origin(self) -> Origin | None:
+    def tag(self) -> BatchTag | None:
         is_intact = len(self) == len(self._marks) and all(
             now is tensor and now._version == version
             for now, (tensor, version) in zip(self, self._marks, strict=True)
         )
-        return self._origin if is_intact else None
+        return self._tag if is_intact else None
 
 
-def origin_of(batch: Any) -> Origin | None:
-    return batch.origin if isinstance(batch, TracedBatch) else None
+def tag_of(batch: Any) -> BatchTag | None:
+    return batch.tag if isinstance(batch, TaggedBatch) else None

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from avalanche_sd.engine.batches.runner import Feeder
+from avalanche_sd.engine.batches.runner import BatchRunner
 from avalanche_sd.engine.capture.budget import Budget
 from avalanche_sd.engine.capture.observer import Observer, Use
 from avalanche_sd.engine.capture.padding import Padding, real_rows
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.errors import NumericalError
-from avalanche_sd.maths.accumulator import CovarianceStream
+from avalanche_sd.maths.accumulator import CovarianceAccumulator
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.eval_mode import evaluating
@@ -29,12 +29,12 @@ class Captured(NamedTuple):
 
     def pooled(self, peers: Peers) -> "Captured":
         """What all ranks saw together."""
-        seen = list(peers.each([sorted(part) for part in self]))
+        seen = list(peers.all_gather([sorted(part) for part in self]))
         layers, others, called = (set().union(*parts) for parts in zip(*seen, strict=True))
         covariances: dict[str, list[Covariance]] = {}
         for name in sorted(layers):
             own = [group.matrix for group in self.covariances.get(name, ())]
-            for matrices in filter(None, peers.each(own)):
+            for matrices in filter(None, peers.all_gather(own)):
                 groups = [Covariance(matrix) for matrix in matrices]
                 if name in covariances:
                     groups = [a + b for a, b in zip(covariances[name], groups, strict=True)]
@@ -43,7 +43,7 @@ class Captured(NamedTuple):
 
 
 def capture(
-    feeder: Feeder,
+    runner: BatchRunner,
     layers: Sequence[Layer],
     batches: Iterable[Any],
     *,
@@ -55,15 +55,15 @@ def capture(
 
     ``differentiate`` gets each output with its graph, so that the batches are read only once.
     """
-    recorder, padding = _Recorder(average_batches, Budget(dense)), Padding(feeder)
-    observer = Observer(feeder.model, layers, recorder.record)
+    recorder, padding = _Recorder(average_batches, Budget(dense)), Padding(runner)
+    observer = Observer(runner.model, layers, recorder.record)
     # Compiled graphs would hide their operators.
-    with evaluating(feeder.model), torch.compiler.set_stance("force_eager"):
+    with evaluating(runner.model), torch.compiler.set_stance("force_eager"):
         for batch in batches:
             recorder.mask = padding.mask_of(batch)
             with torch.set_grad_enabled(differentiate is not None):
                 with observer.watching():
-                    output = feeder.output(batch)
+                    output = runner.output(batch)
                 if differentiate is not None:
                     differentiate(output)
     return Captured(recorder.covariances(), observer.others, observer.called)
@@ -72,8 +72,8 @@ def capture(
 class _Recorder:
     def __init__(self, average_batches: bool, budget: Budget) -> None:
         self._average_batches, self._budget = average_batches, budget
-        self._streams: dict[tuple[str, int | None], CovarianceStream]
-        self._streams = defaultdict(CovarianceStream)
+        self._streams: dict[tuple[str, int | None], CovarianceAccumulator]
+        self._streams = defaultdict(CovarianceAccumulator)
         self.mask: Tensor | None = None
 
     def record(self, use: Use) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avalanche_sd.engine.batches.runner import Feeder, logits_of
+from avalanche_sd.engine.batches.runner import BatchRunner, logits_of
 from avalanche_sd.engine.capture.observer import Observer, Use
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.errors import ProjectionWarning
@@ -19,14 +19,14 @@ _BY_PRODUCTS = ("loss", "past_key_values", "attentions")
 class Padding:
     """A mask is matched to a layer's input by shape alone. That is a guess, so it is tried out."""
 
-    def __init__(self, feeder: Feeder) -> None:
-        self._feeder = feeder
+    def __init__(self, runner: BatchRunner) -> None:
+        self._runner = runner
         self._harmless_shapes: set[torch.Size] = set()
         self._matters = False
 
     def mask_of(self, batch: Any) -> Tensor | None:
         """True for the real tokens; ``None`` if all must count."""
-        mask = None if self._matters else self._feeder.real_tokens(batch)
+        mask = None if self._matters else self._runner.real_tokens(batch)
         if mask is None or mask.all():
             return None
         if mask.shape not in self._harmless_shapes and not self._is_harmless(batch, mask):
@@ -50,10 +50,10 @@ class Padding:
             return use.input.where(real[..., None], 2 * use.input.flip(-1) + 1)
 
         # Frozen layers too, since a fresh adapter passes nothing on.
-        model, outputs = self._feeder.model, []
+        model, outputs = self._runner.model, []
         for visit in (lambda use: use.input, scramble):
             with Observer(model, find_layers(model).values(), visit).watching():
-                outputs.append(_at_real_tokens(self._feeder.output(batch), mask))
+                outputs.append(_at_real_tokens(self._runner.output(batch), mask))
         return not any(
             (second - first).norm() > 1e-5 * first.norm()
             for first, second in zip(*outputs, strict=True)

@@ -8,11 +8,11 @@ from torch import Tensor
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.engine.layers.adapters import fresh_adapters_in
 from avalanche_sd.maths.constraint import Constraint
-from avalanche_sd.maths.linalg import precise
+from avalanche_sd.maths.linalg import to_cpu_float64
 
 
 @torch.no_grad()
-def turn_fresh_adapters(
+def project_zero_init_lora(
     layers: Mapping[str, Layer], constraints: Mapping[str, Sequence[Constraint]]
 ) -> list[Tensor]:
     """Returns the parameters that must be held still, since their adapter has nowhere to turn."""
@@ -22,7 +22,7 @@ def turn_fresh_adapters(
         if any(basis.shape[1] == len(basis) for basis in bases):
             stuck += up.parameters
             continue
-        groups = zip(precise(down.join([down.weight])), bases, strict=True)
+        groups = zip(to_cpu_float64(down.join([down.weight])), bases, strict=True)
         turned = torch.stack([rows - rows @ basis @ basis.T for rows, basis in groups])
         down.weight.copy_(down.split(turned, like=[down.weight])[0])
     return stuck

@@ -13,7 +13,7 @@ from avalanche_sd.engine.layers.norms import NORMS
 from avalanche_sd.utils.module_tree import joined, modules_of
 
 
-class StillBuffers:
+class FrozenBuffers:
     """Norm layers stay in evaluation mode, and other modules get copies to write on.
 
     Caches and integer tables are left to the watchdog: a module may rely on their growing, and

@@ -18,7 +18,7 @@ STEPS_BETWEEN_CHECKS = 100
 _MEANT_TO_CHANGE = "active_units"
 
 
-class Watchdog:
+class DriftDetector:
     """Keeps each layer's output for one protected input, and two sums of each held tensor."""
 
     def __init__(
@@ -73,7 +73,7 @@ class Watchdog:
         return marks
 
 
-class Patrol:
+class DriftCheckTimer:
     """Calls a watchdog's ``check`` now and then while a model trains.
 
     A check would make the host wait for an accelerator, so there it takes a reason: a parameter's

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_sd.engine.enforcement.graph import Product
-from avalanche_sd.engine.enforcement.tensor_version import Stamp
+from avalanche_sd.engine.enforcement.tensor_version import TensorVersion
 from avalanche_sd.maths.constraint import Operator
 from avalanche_sd.maths.precision import rounds_products
 from avalanche_sd.utils.distributed import is_distributed
@@ -27,7 +27,7 @@ class InputSide:
             rows = nn.functional.pad(rows, (0, 1), value=1.0)
         self._rows, self._constrained = rows, operator(rows[None])[0]
         self._deltas: Tensor | None = None
-        self._stamps: list[Stamp] = []
+        self._versions: list[TensorVersion] = []
         self._is_due = True
         product.slot.register_hooks(lambda _: None, self._saved_inputs)
         self._hook = product.node.register_hook(self._on_backward)
@@ -55,7 +55,7 @@ class InputSide:
         if self._deltas is None:
             return False
         gradients: list[Any] = [part.grad for part in self._parameters]
-        if all(map(Stamp.matches, self._stamps, gradients)):
+        if all(map(TensorVersion.matches, self._versions, gradients)):
             return True
         # More was added than the graph showed, as by a nested backward pass.
         removed = self._deltas.T @ (self._rows - self._constrained)
@@ -71,5 +71,7 @@ class InputSide:
         self._deltas = deltas[0]
         if self._has_bias and deltas[0] is not None:
             results = (self._constrained[:, -1] @ deltas[0], *results[1:])
-        self._stamps = [Stamp(part) for part in (results[-1], *results[:-2]) if part is not None]
+        self._versions = [
+            TensorVersion(part) for part in (results[-1], *results[:-2]) if part is not None
+        ]
         return results

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from avalanche_sd.engine.enforcement.graph import Product
 from avalanche_sd.engine.enforcement.input_side import InputSide
-from avalanche_sd.engine.enforcement.tensor_version import Stamp
+from avalanche_sd.engine.enforcement.tensor_version import TensorVersion
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.maths.constraint import Constraint, Operator
 
@@ -21,11 +21,11 @@ class ProjectedLayer:
         self._input_side: InputSide | None = None
         self._constraints = constraints
         self._operators: dict[tuple[torch.device, torch.dtype, bool, bool], Operator] = {}
-        self._projected: list[Stamp] = []
+        self._projected: list[TensorVersion] = []
         self._before_step: list[tuple[Tensor, Tensor]] = []
         self._is_exact = all(each.is_hard and each.gain == 1 for each in constraints)
         #: What rounding took from each parameter's last step.
-        self._owed: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
+        self._rounding_residual: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
 
     def is_for(self, layer: Layer, constraints: Sequence[Constraint]) -> bool:
         own = self.layer
@@ -43,14 +43,14 @@ class ProjectedLayer:
     def project_gradient(self, moving: list[Tensor], final: bool) -> None:
         """A soft constraint must act once, so it waits for the ``final`` gradient."""
         gradients: list[Any] = [parameter.grad for parameter in moving]
-        if self._projected and all(map(Stamp.matches, self._projected, gradients)):
+        if self._projected and all(map(TensorVersion.matches, self._projected, gradients)):
             return
         input_side, self._input_side = self._input_side, None
         if input_side is None or not input_side.finish():
             operator = self._operator(moving, whole=final)
             for gradient, result in zip(gradients, self._apply(operator, gradients), strict=True):
                 gradient.copy_(result)
-        self._projected = [Stamp(gradient) for gradient in gradients if final]
+        self._projected = [TensorVersion(gradient) for gradient in gradients if final]
 
     def watch_step(self, moving: list[Tensor]) -> None:
         self._before_step = [(parameter, parameter.clone()) for parameter in moving]
@@ -65,18 +65,18 @@ class ProjectedLayer:
             for (parameter, old), step in zip(pairs, steps, strict=True):
                 self._take(step, parameter, old)
 
-    def forget_rounding(self) -> None:
-        self._owed.clear()
+    def discard_rounding_residuals(self) -> None:
+        self._rounding_residual.clear()
 
     def _take(self, step: Tensor, parameter: Tensor, old: Tensor) -> None:
         """Small steady steps, like weight decay's, round the same way each time, in protected
         directions too. Where those must not move at all, the next step makes up for it."""
         key = id(parameter), step.device, step.dtype
-        if key in self._owed:
-            step.add_(self._owed.pop(key))
+        if key in self._rounding_residual:
+            step.add_(self._rounding_residual.pop(key))
         torch.add(old, step, out=parameter)
         if self._is_exact:
-            self._owed[key] = step.add_(old.sub_(parameter))
+            self._rounding_residual[key] = step.add_(old.sub_(parameter))
 
     def _apply(self, operator: Operator, parts: list[Tensor]) -> list[Tensor]:
         return self.layer.split(operator(self.layer.join(parts)), like=parts)

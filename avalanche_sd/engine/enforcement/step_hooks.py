@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from avalanche_sd.engine.enforcement.adapters import turn_fresh_adapters
-from avalanche_sd.engine.enforcement.buffers import StillBuffers
-from avalanche_sd.engine.enforcement.drift import Patrol
+from avalanche_sd.engine.enforcement.adapters import project_zero_init_lora
+from avalanche_sd.engine.enforcement.buffers import FrozenBuffers
+from avalanche_sd.engine.enforcement.drift import DriftCheckTimer
 from avalanche_sd.engine.enforcement.graph import sole_products
 from avalanche_sd.engine.enforcement.hooks import LocalHook
 from avalanche_sd.engine.enforcement.optimizers import Group, is_predictable, steps_along_gradient
@@ -24,7 +24,7 @@ from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.utils.module_tree import parameters_of
 
 
-class Guard:
+class StepHooks:
     """Projects layers and holds other tensors still, until it is removed.
 
     A step of plain SGD is a multiple of the gradient, so there the gradient is projected. Momentum,
@@ -32,7 +32,7 @@ class Guard:
     """
 
     def __init__(self, model: nn.Module, check: Callable[[], None]) -> None:
-        self._model, self._patrol = model, Patrol(check)
+        self._model, self._drift_timer = model, DriftCheckTimer(check)
         #: The held parameters that were frozen, and so have not been named.
         self._frozen: dict[str, Tensor] = {}
         self._idle_biases: set[str] = set()
@@ -42,7 +42,7 @@ class Guard:
         self._has_fast_layers = True
         self._layers: dict[str, ProjectedLayer] = {}
         self._held: list[Tensor] = []
-        self._buffers = StillBuffers(model)
+        self._buffers = FrozenBuffers(model)
         self._known: dict[int, Tensor] = {}
         #: Held parameters and their values, during the step of an unpredictable optimizer.
         self._held_before: list[tuple[Tensor, Tensor]] = []
@@ -75,10 +75,10 @@ class Guard:
                 handle.remove()
         self._optimizer_hooks.clear()
 
-    def forget_rounding(self) -> None:
+    def discard_rounding_residuals(self) -> None:
         """From here on, step as a guard would that was made now."""
         for projected in self._layers.values():
-            projected.forget_rounding()
+            projected.discard_rounding_residuals()
 
     @torch.no_grad()
     def expect_backward(self, optimizer: Optimizer, loss: Tensor) -> None:
@@ -114,7 +114,7 @@ class Guard:
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        self._patrol.before_step()
+        self._drift_timer.before_step()
         closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
             self._prepare(optimizer)
@@ -154,7 +154,7 @@ class Guard:
         self._is_stepping = False
         if not is_predictable(optimizer):
             self._watch(optimizer)
-        self._patrol.after_step()
+        self._drift_timer.after_step()
 
     def _watch(self, optimizer: Optimizer) -> None:
         groups = self._groups(optimizer)
@@ -233,16 +233,18 @@ class Guard:
             for name, part in parameters.items()
             if name in self._held_names and not part.requires_grad and part.grad is None
         }
-        self._held += turn_fresh_adapters(layers, self._constraints)
+        self._held += project_zero_init_lora(layers, self._constraints)
         self._buffers.hold(self._held_names)
         weights = [part for each in self._layers.values() for part in each.layer.parameters]
-        self._patrol.watch(weights + self._held)
+        self._drift_timer.watch(weights + self._held)
 
     def _after_loading(self, module: nn.Module, _: Any) -> None:
         layers = {name: projected.layer for name, projected in self._layers.items()}
         for down, up in adapters_in(layers):
             if up.module is module:
-                turn_fresh_adapters(layers, {x.name: self._constraints[x.name] for x in (down, up)})
+                project_zero_init_lora(
+                    layers, {x.name: self._constraints[x.name] for x in (down, up)}
+                )
 
 
 def _warn(message: str) -> None:

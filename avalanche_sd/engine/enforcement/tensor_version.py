@@ -3,7 +3,7 @@
 from torch import Tensor
 
 
-class Stamp:
+class TensorVersion:
     """Recognises a tensor as long as nothing has been written to it."""
 
     def __init__(self, tensor: Tensor) -> None:

@@ -18,7 +18,7 @@ from avalanche_sd.experiments.config.method_configs import BASELINES, method_con
 from avalanche_sd.experiments.config.presets import presets
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.methods import METHODS
-from avalanche_sd.methods.adam_nscl import AdamNSCL
+from avalanche_sd.methods.adam_nscl import AdamNSCLMethod
 
 MOST_RUNS = 10_000
 
@@ -97,7 +97,7 @@ def _documents(benchmark: str, methods: Sequence[str]) -> dict[str, Document]:
     known = sorted({name.partition("/")[0] for name in presets()})
     if benchmark in known:
         ours = (METHODS.get(method.removesuffix("-sd")) for method in methods)
-        is_null_space = issubclass(next(filter(None, ours), object), AdamNSCL)
+        is_null_space = issubclass(next(filter(None, ours), object), AdamNSCLMethod)
         family = "naive-adam" if is_null_space or methods[0] == "naive-adam" else "naive"
         reference = documents.load(f"{benchmark}/{family}")
     elif Path(benchmark).expanduser().is_file():

@@ -15,7 +15,7 @@ from avalanche_sd.protocol import TrainingProtocol
 from avalanche_sd.utils import training_state
 from avalanche_sd.utils.distributed import Peers
 
-State = dict[str, Any]
+EpochState = dict[str, Any]
 
 
 class EpochCheckpoints(SupervisedPlugin):
@@ -29,9 +29,9 @@ class EpochCheckpoints(SupervisedPlugin):
 
     def __init__(
         self,
-        save: Callable[[State], None],
-        stored: State | None,
-        on_resume: Callable[[State], None],
+        save: Callable[[EpochState], None],
+        stored: EpochState | None,
+        on_resume: Callable[[EpochState], None],
     ) -> None:
         super().__init__()
         self._save, self._stored, self._on_resume = save, stored, on_resume
@@ -45,23 +45,23 @@ class EpochCheckpoints(SupervisedPlugin):
             strategy.stop_training()  # Avalanche's loop counts from 0 all the same
         elif strategy.clock.train_exp_epochs:
             if plugin := plugin_of(strategy):  # a resumed run would not have it either
-                plugin.projector._attached().forget_rounding()
+                plugin.projector._attached().discard_rounding_residuals()
             self._save(_state(strategy))
 
 
-def _state(strategy: SupervisedTemplate) -> State:
+def _state(strategy: SupervisedTemplate) -> EpochState:
     return {
         "model": strategy.model.state_dict(),
         "optimizer": training_state.optimizer_state(strategy.optimizer, strategy.model),
         "generators": list(
-            Peers(strategy.model).each(training_state.generator_states(strategy.device))
+            Peers(strategy.model).all_gather(training_state.generator_states(strategy.device))
         ),
         "clock": dict(vars(strategy.clock)),
         "protocol": _protocol(strategy)._progress(),
     }
 
 
-def _restore(strategy: SupervisedTemplate, state: State) -> None:
+def _restore(strategy: SupervisedTemplate, state: EpochState) -> None:
     strategy.model.load_state_dict(state["model"])
     training_state.restore_optimizer(strategy.optimizer, strategy.model, state["optimizer"])
     training_state.restore_generators(

@@ -80,6 +80,6 @@ def _train(
     machine.keep_freed_memory()
     setup = Setup(config, data, device)
     with ExitStack() as stack:
-        with Peers(device).together():
+        with Peers(device).fail_together():
             stack.enter_context(folder.claimed())
         return folder.load_results() or Run(setup, folder).finish()

@@ -13,7 +13,7 @@ from avalanche_sd.experiments.config.method_configs import Imported
 from avalanche_sd.experiments.config.schema import ImportedBenchmark
 from avalanche_sd.experiments.running import machine
 from avalanche_sd.experiments.running.charts import Charts
-from avalanche_sd.experiments.running.epochs import EpochCheckpoints, State
+from avalanche_sd.experiments.running.epochs import EpochCheckpoints, EpochState
 from avalanche_sd.experiments.running.folder import RunFolder
 from avalanche_sd.experiments.running.progress import Progress
 from avalanche_sd.experiments.running.seeding import Seeding
@@ -89,7 +89,7 @@ class Run:
             "machine": machine.describe(self._strategy.device),
         }
 
-    def _task_spaces(self, state: State) -> dict[str, list[int]]:
+    def _task_spaces(self, state: dict[str, Any]) -> dict[str, list[int]]:
         """For each layer, the dimension of each task's own space under TRGP, in its first group."""
         return {
             layer: [len(columns) for columns in state["layers"][layer][0]["columns"].values()]
@@ -108,7 +108,7 @@ class Run:
             accuracies.append(validate(self._strategy, experience.dataset).accuracy)
         return fmean(accuracies)
 
-    def _checkpoint(self) -> State:
+    def _checkpoint(self) -> dict[str, Any]:
         setup = self._setup
         return {
             "data": setup.benchmark.source["sha256"],
@@ -122,7 +122,7 @@ class Run:
             "curves": self._charts.curves(),
         }
 
-    def _save_epoch(self, state: State) -> None:
+    def _save_epoch(self, state: EpochState) -> None:
         baseline = self._setup.baseline
         if self._can_resume() and (baseline is None or baseline.resumes_within_a_task):
             self._charts.flush()
@@ -130,7 +130,7 @@ class Run:
             state["seconds"] = time.perf_counter() - self._task_started
             self._folder.save_epoch(state | {"curves": self._charts.curves()})
 
-    def _resume_epoch(self, state: State) -> None:
+    def _resume_epoch(self, state: EpochState) -> None:
         self._task_started = time.perf_counter() - state["seconds"]
         self._charts.restore(state["curves"])
         self._charts.open()
@@ -138,12 +138,12 @@ class Run:
     def _can_resume(self) -> bool:
         return not (self._config.plugins or isinstance(self._config.method, Imported))
 
-    def _resume(self) -> State | None:
+    def _resume(self) -> EpochState | None:
         """Go back to the last whole task. Returns the last whole epoch of the next, if any."""
         peers, folder = self._peers, self._folder
-        with peers.together():
+        with peers.fail_together():
             stored = None if peers.rank else (folder.load_checkpoint(), folder.load_epoch())
-        checkpoint, epoch = peers.value_of(0, stored)
+        checkpoint, epoch = peers.broadcast(0, stored)
         if checkpoint is not None and not self._can_resume():
             print(
                 "Starting again: checkpoints hold no state of your own strategy or plugin.",
@@ -168,7 +168,7 @@ class Run:
                 "Delete it to start again, or choose another --out."
             ) from error
 
-    def _restore(self, checkpoint: State) -> None:
+    def _restore(self, checkpoint: dict[str, Any]) -> None:
         setup, strategy = self._setup, self._strategy
         done = len(checkpoint["accuracy_matrix"])
         grow_heads(strategy, setup.benchmark.train_stream[:done])

@@ -57,7 +57,7 @@ class Setup:
 def _benchmark(config: Config, data: Path | None, device: torch.device) -> CLScenario:
     peers = Peers(device)
     for turn in (0, 1):  # the first rank downloads and fills the cache
-        with peers.together():
+        with peers.fail_together():
             if turn == min(peers.rank, 1):
                 benchmark = catalog.build_benchmark(config, data)
     return benchmark

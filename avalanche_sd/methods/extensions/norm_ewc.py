@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from avalanche_sd.engine.batches.runner import logits_of
 from avalanche_sd.engine.layers.norms import norm_tensors
-from avalanche_sd.engine.method import BaseMethod
+from avalanche_sd.engine.method import Method
 from avalanche_sd.engine.selection import excluded_names
 from avalanche_sd.engine.state import Anchors
 from avalanche_sd.errors import InputError, NumericalError
-from avalanche_sd.maths.linalg import precise
-from avalanche_sd.methods.adam_nscl import AdamNSCL
+from avalanche_sd.maths.linalg import to_cpu_float64
+from avalanche_sd.methods.adam_nscl import AdamNSCLMethod
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.nested import map_tensors
 
@@ -29,8 +29,10 @@ class Fisher:
     cross-entropy with the model's own predictions.
     """
 
-    def __init__(self, model: nn.Module, method: BaseMethod) -> None:
-        applies = isinstance(method, AdamNSCL) and method.norm_penalty and not method.hold_norms
+    def __init__(self, model: nn.Module, method: Method) -> None:
+        applies = (
+            isinstance(method, AdamNSCLMethod) and method.norm_penalty and not method.hold_norms
+        )
         excluded = excluded_names(model, method)
         self.parameters = {
             name: tensor
@@ -59,9 +61,9 @@ class Fisher:
     def merged(self, anchors: Anchors, peers: Peers) -> Anchors:
         """``anchors``, with this task's term added."""
         merged = dict(anchors)
-        batches = sum(peers.each(self._batches))
-        for name, total in peers.summed(map_tensors(precise, self._sums)).items():
-            importance, centre = total / batches, precise(self.parameters[name])
+        batches = sum(peers.all_gather(self._batches))
+        for name, total in peers.summed(map_tensors(to_cpu_float64, self._sums)).items():
+            importance, centre = total / batches, to_cpu_float64(self.parameters[name])
             if not importance.isfinite().all():
                 raise NumericalError(
                     f"The gradient of {name!r} holds NaN or infinity, so nothing was remembered. "

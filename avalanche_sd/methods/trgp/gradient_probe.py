@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avalanche_sd.engine.batches.runner import Feeder, nothing_arrived
+from avalanche_sd.engine.batches.runner import BatchRunner, nothing_arrived
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.errors import NumericalError
-from avalanche_sd.maths.linalg import precise
+from avalanche_sd.maths.linalg import to_cpu_float64
 from avalanche_sd.methods.trgp.scaled_layer import substituted
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.eval_mode import evaluating
@@ -18,18 +18,18 @@ from avalanche_sd.utils.nested import tensors_in
 
 
 def probe_gradients(
-    layers: Sequence[Layer], feeder: Feeder, batches: Iterable[Any]
+    layers: Sequence[Layer], runner: BatchRunner, batches: Iterable[Any]
 ) -> dict[str, Tensor]:
     """For each layer that can be rescaled, the loss's gradient as ``[groups, out, d]``.
 
     Rescaling happens in the module's call. So the gradient is taken of stand-ins that exist only
     there, and a weight that gets one of its own is used elsewhere too, and is left out.
     """
-    peers = Peers(feeder.model)
-    with peers.together():
-        sums, elsewhere, examples = _summed_gradients(layers, feeder, batches)
-    sums, examples = peers.summed(sums), sum(peers.each(examples))
-    elsewhere = [name for names in peers.each(elsewhere) for name in names]
+    peers = Peers(runner.model)
+    with peers.fail_together():
+        sums, elsewhere, examples = _summed_gradients(layers, runner, batches)
+    sums, examples = peers.summed(sums), sum(peers.all_gather(examples))
+    elsewhere = [name for names in peers.all_gather(elsewhere) for name in names]
     if not examples:
         raise nothing_arrived()
     names = [layer.name for layer in layers if layer.name in sums and layer.name not in elsewhere]
@@ -43,7 +43,7 @@ def probe_gradients(
 
 
 def _summed_gradients(
-    layers: Sequence[Layer], feeder: Feeder, batches: Iterable[Any]
+    layers: Sequence[Layer], runner: BatchRunner, batches: Iterable[Any]
 ) -> tuple[dict[str, Tensor], list[str], int]:
     """The stand-ins' gradients, the layers that are used elsewhere too, and the examples."""
     stand_ins = {
@@ -54,13 +54,13 @@ def _summed_gradients(
     sums: dict[int, Tensor] = {}
     examples = 0
     with ExitStack() as stack:
-        stack.enter_context(evaluating(feeder.model))
+        stack.enter_context(evaluating(runner.model))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for layer in layers:
             stack.enter_context(substituted(layer, stand_ins[layer.name]))
         for batch in batches:
-            loss, size = feeder.loss(batch), len(next(tensors_in(batch)))
+            loss, size = runner.loss(batch), len(next(tensors_in(batch)))
             examples += size
             gradients = torch.autograd.grad(loss * size, leaves, allow_unused=True)
             for leaf, gradient in zip(leaves, gradients, strict=True):
@@ -68,7 +68,9 @@ def _summed_gradients(
                     sums[id(leaf)] = sums.get(id(leaf), 0) + gradient
 
     by_layer = {
-        layer.name: precise(layer.join([sums.get(id(p), torch.zeros_like(p)) for p in parts]))
+        layer.name: to_cpu_float64(
+            layer.join([sums.get(id(p), torch.zeros_like(p)) for p in parts])
+        )
         for layer, parts in zip(layers, stand_ins.values(), strict=True)
         if id(parts[0]) in sums
     }

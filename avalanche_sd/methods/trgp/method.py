@@ -14,11 +14,11 @@ from avalanche_sd.engine.method import Memory, Position
 from avalanche_sd.maths import bases
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.ranks import energy_rank
-from avalanche_sd.methods.gpm import GPM
+from avalanche_sd.methods.gpm import GPMMethod
 from avalanche_sd.utils.settings import Integer, Real
 
 
-class TRGP(GPM):
+class TRGPMethod(GPMMethod):
     """GPM's projection, with a record of which columns of the basis each task uses."""
 
     #: The share of the gradient's norm that must lie in an old task's space, to reuse that task.

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from avalanche_sd.engine.batches.runner import Feeder
+from avalanche_sd.engine.batches.runner import BatchRunner
 from avalanche_sd.engine.layers import Layer, find_layers
 from avalanche_sd.engine.state import Offsets, State
 from avalanche_sd.errors import NumericalError
-from avalanche_sd.maths.linalg import precise
+from avalanche_sd.maths.linalg import to_cpu_float64
 from avalanche_sd.methods.trgp.gradient_probe import probe_gradients
-from avalanche_sd.methods.trgp.method import TRGP
+from avalanche_sd.methods.trgp.method import TRGPMethod
 from avalanche_sd.methods.trgp.region import Region
 from avalanche_sd.methods.trgp.scaled_layer import Rescaling, rescaled
 from avalanche_sd.utils.distributed import Peers
-from avalanche_sd.utils.eval_mode import borrowing
+from avalanche_sd.utils.eval_mode import swapped_values
 from avalanche_sd.utils.gradient_sync import GradientAverager
 from avalanche_sd.utils.module_tree import unwrapped
 
@@ -37,7 +37,7 @@ class Scaling:
     along. When the task is remembered they move into the state, and the model is plain again.
     """
 
-    def __init__(self, method: TRGP) -> None:
+    def __init__(self, method: TRGPMethod) -> None:
         self._method = method
         self.state = State()
         #: The matrices in training, by task label.
@@ -57,15 +57,15 @@ class Scaling:
     def use(self, state: State) -> None:
         self.state, self._cache = state, {}
 
-    def begin(self, task: int, feeder: Feeder, batches: Iterable[Any]) -> None:
+    def begin(self, task: int, runner: BatchRunner, batches: Iterable[Any]) -> None:
         """Choose the trust regions. A task that comes again goes on with those that it has."""
         if task in self.open:
             return
-        self._layers = layers = find_layers(feeder.model)
+        self._layers = layers = find_layers(runner.model)
         offsets = self.state.scalings.get(task)
         if offsets is None:
-            with self.applied(feeder.model, None):
-                offsets = self._choose(layers, feeder, batches)
+            with self.applied(runner.model, None):
+                offsets = self._choose(layers, runner, batches)
         self.open[task], self._owners[task] = {}, []
         for name, by_old_task in offsets.items():
             layer, self.open[task][name] = layers[name], {}
@@ -76,8 +76,8 @@ class Scaling:
                 self.open[task][name][old] = parameter = nn.Parameter(parameter)
                 layer.module.register_parameter(attribute, parameter)
                 self._owners[task].append((layer, attribute))
-        self._keep_in_step(feeder.model)
-        self._install(feeder.model)
+        self._keep_in_step(runner.model)
+        self._install(runner.model)
 
     def finished(self, task: int) -> Offsets:
         """The task's matrices, as the state keeps them."""
@@ -89,7 +89,7 @@ class Scaling:
                     "remembered. Lower the learning rate."
                 )
         return {
-            name: {old: precise(offset).clone() for old, offset in by_old_task.items()}
+            name: {old: to_cpu_float64(offset).clone() for old, offset in by_old_task.items()}
             for name, by_old_task in offsets.items()
         }
 
@@ -142,7 +142,7 @@ class Scaling:
                 for each in self._rescalings(model, task)
                 for pair in zip(each.layer.parameters, each.effective_parameters(), strict=True)
             ]
-        with self.applied(model, None), borrowing(pairs):
+        with self.applied(model, None), swapped_values(pairs):
             yield
 
     def export(self, model: nn.Module, task: int) -> nn.Module:
@@ -166,12 +166,12 @@ class Scaling:
             self._averager = GradientAverager(peers, matrices, triggers=weights)
 
     def _choose(
-        self, layers: Mapping[str, Layer], feeder: Feeder, batches: Iterable[Any]
+        self, layers: Mapping[str, Layer], runner: BatchRunner, batches: Iterable[Any]
     ) -> Offsets:
         candidates = [
             layers[name] for name in self.state.layers if layers[name].weight.requires_grad
         ]
-        gradients = probe_gradients(candidates, feeder, batches) if candidates else {}
+        gradients = probe_gradients(candidates, runner, batches) if candidates else {}
         offsets: Offsets = {}
         for name, gradient in gradients.items():
             offsets[name] = {}
