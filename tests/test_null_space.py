@@ -157,7 +157,7 @@ def test_a_forward_that_hides_the_logits_is_named(finish):
     ],
 )
 def test_the_ratio_tightens_over_the_stream(settings, stream, expected):
-    method = adns.AdNS(**settings)
+    method = adns.AdNSMethod(**settings)
     assert [method.ratio_at(Position("", task, stream)) for task in range(4)] == expected
 
 
@@ -176,7 +176,7 @@ def test_the_plugin_reads_the_length_of_a_sliced_stream():
 @given(seeds, st.integers(3, 40), st.floats(0.3, 1))
 def test_the_shared_null_space_is_a_best_low_rank_approximation(seed, count, share):
     torch.manual_seed(seed)
-    method, plain = adns.AdNS(ratio=30, shared_rank=share), adam_nscl.AdamNSCL(ratio=30)
+    method, plain = adns.AdNSMethod(ratio=30, shared_rank=share), adam_nscl.AdamNSCLMethod(ratio=30)
     first, second = (Covariance.of(decaying_rows(count, 16, 0.8)) for _ in range(2))
     before = method.remember(method.empty(16), first, Position("", 0))
     after = method.remember(before, second, Position("", 1))["basis"]

@@ -19,7 +19,7 @@ from avalanche_sd import TRGP, InputError, NumericalError, Projector, SpaceDecou
 from avalanche_sd.engine.enforcement.input_side import InputSide
 from avalanche_sd.engine.method import Position
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.methods import trgp
+from avalanche_sd.methods import TRGPMethod
 from avalanche_sd.metrics import TrustRegions
 from avalanche_sd.models import MLP
 from avalanche_sd.protocol import TrainingProtocol, validate
@@ -61,7 +61,7 @@ def digits():
 @given(seeds)
 def test_each_tasks_space_covers_its_threshold_with_no_direction_to_spare(seed):
     torch.manual_seed(seed)
-    method = trgp.TRGP(threshold=0.9)
+    method = TRGPMethod(threshold=0.9)
     memory = method.empty(16)
     for task in range(3):
         rows = decaying_rows(10 + 10 * task, 16)
