@@ -1,1 +1,4 @@
-"""Reads data sets as people keep them on disk. Nothing here writes to a user's data."""
+"""Readers for data sets in the layouts in which they are distributed.
+
+Nothing in this package writes to the user's copy of a data set.
+"""

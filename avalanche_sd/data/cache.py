@@ -1,4 +1,4 @@
-"""Decoded data sets, kept so that their images are decoded once."""
+"""An on-disk cache of decoded data sets, so that images are not decoded again on every run."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ import numpy as np
 from avalanche_sd.data.files import DAMAGE, Wanted, signature
 from avalanche_sd.data.images import DataSet, Images
 
-#: Part of each file's name. Raise it when decoding changes, so that old files are passed over.
+#: The version in each cache file's name. Increment it when decoding changes, to ignore old files.
 FORMAT = 2
 
 Decoded = TypeVar("Decoded", bound=DataSet | None)
@@ -27,7 +27,11 @@ def cache_folder() -> Path:
 def cached(
     name: str, source: Path, wanted: Wanted, decode: Callable[[], Decoded]
 ) -> DataSet | Decoded:
-    """What ``decode`` gave, as long as the wanted files of ``source`` have not changed."""
+    """Return the data set from the cache, or call ``decode`` and cache its result.
+
+    A cache file is used only if it is readable and the ``wanted`` files of ``source`` have not
+    changed since it was written.
+    """
     place = hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:16]
     file, stamp = cache_folder() / f"{name}-v{FORMAT}-{place}.npz", signature(source, wanted)
     with suppress(*DAMAGE, KeyError, ValueError), np.load(file, allow_pickle=False) as stored:

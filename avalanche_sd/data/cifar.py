@@ -31,7 +31,7 @@ def _read(source: Path) -> DataSet | None:
 
 
 def _home(path: PurePosixPath) -> PurePosixPath | None:
-    """The file or the folder of the split that a file of the data set belongs to."""
+    """Return the split's file or folder that ``path`` belongs to, or ``None`` if there is none."""
     if path.suffix.lower() != ".png":
         return path if path.name.removesuffix(".bin") in SPLITS else None
     # Some copies have a folder for the superclass as well.
@@ -39,7 +39,8 @@ def _home(path: PurePosixPath) -> PurePosixPath | None:
 
 
 def _from_files(source: Path, contents: Contents) -> DataSet:
-    # A folder may hold several copies, so files are grouped by place and by kind.
+    # A folder may hold several copies, so files are grouped by folder and format. The copy with
+    # the most splits is used, and among those the least deeply nested.
     copies: dict[tuple[PurePosixPath, str], dict[str, Contents]] = defaultdict(dict)
     for path, content in contents.items():
         if home := _home(path):
@@ -52,23 +53,23 @@ def _from_files(source: Path, contents: Contents) -> DataSet:
     if layout == "png":
         labelled = {path: path.parent.name for files in splits for path in files}
         names = class_names(source / root, labelled.values(), "CIFAR-100", CLASSES)
-        parts = [from_pngs(source, iter(files.items()), labelled, names) for files in splits]
+        images = [from_pngs(source, iter(files.items()), labelled, names) for files in splits]
     else:
         names = [str(label) for label in range(CLASSES)]
         parse = from_records if layout == "binary" else from_pickle
-        parts = [parse(source / path, files[path]) for files in splits for path in files]
-    return _whole(source / root, parts, names, layout)
+        images = [parse(source / path, files[path]) for files in splits for path in files]
+    return _whole(source / root, images, names, layout)
 
 
 def _from_parquet(source: Path, splits: Mapping[str, Labelled]) -> DataSet:
     _check_splits(source, splits)
     found = (name for split in SPLITS for name in splits[split].values())
     names = class_names(source, found, "CIFAR-100", CLASSES)
-    parts = [
+    images = [
         from_pngs(source, parquet.read_images(source, splits[split]), splits[split], names)
         for split in SPLITS
     ]
-    return _whole(source, parts, names, "parquet")
+    return _whole(source, images, names, "parquet")
 
 
 def _check_splits(where: Path, found: Collection[str]) -> None:
@@ -77,8 +78,9 @@ def _check_splits(where: Path, found: Collection[str]) -> None:
 
 
 def _whole(where: Path, parts: list[Images], names: list[str], layout: str) -> DataSet:
-    for split, part in zip(SPLITS, parts, strict=True):
-        check_counts(where / split, part.labels, names)
+    """Check the class sizes of the training and test splits, and combine them into a data set."""
+    for split, images in zip(SPLITS, parts, strict=True):
+        check_counts(where / split, images.labels, names)
     return DataSet.of(parts[0], parts[1], layout)
 
 

@@ -1,4 +1,4 @@
-"""The ways in which CIFAR-100's images are encoded: pickles, binary records and PNG."""
+"""Parsers for the three encodings of CIFAR-100: pickles, binary records and PNG files."""
 
 from collections.abc import Sequence
 from pathlib import Path

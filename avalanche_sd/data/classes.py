@@ -1,4 +1,4 @@
-"""Numbers a data set's classes, and checks that the copy is whole."""
+"""Assigns labels to a data set's classes, and checks that no classes or images are missing."""
 
 import unicodedata
 from collections import Counter
@@ -12,19 +12,22 @@ from avalanche_sd.errors import InputError, abridge
 
 
 def composed(name: str) -> str:
-    """macOS stores an accent apart from its letter, and other systems with it."""
+    """Normalise a name to Unicode NFC, so that names with accents compare equal across systems.
+
+    macOS stores a letter and its accent as two code points, where other systems store one.
+    """
     return unicodedata.normalize("NFC", name)
 
 
 def in_label_order(found: Iterable[str]) -> list[str]:
-    """The distinct names: numbers by value, and others whatever their case."""
+    """Sort the distinct class names: numbers by value, and other names ignoring case."""
     return sorted(
         set(found), key=lambda name: (int(name) if name.isdecimal() else 0, name.lower(), name)
     )
 
 
 def class_names(where: Path, found: Iterable[str], title: str, expected: int) -> list[str]:
-    """The distinct names, in the order of their labels."""
+    """Return the distinct class names in label order, checking that there are ``expected``."""
     names = in_label_order(found)
     if len(names) != expected:
         raise InputError(
@@ -35,6 +38,7 @@ def class_names(where: Path, found: Iterable[str], title: str, expected: int) ->
 
 
 def check_counts(where: Path, labels: ArrayLike, names: Sequence[str]) -> None:
+    """Raise ``InputError`` unless every class has the same, non-zero number of images."""
     counts = np.bincount(np.asarray(labels, np.int64), minlength=len(names)).tolist()
     if not any(counts):
         raise InputError(f"{where} is missing or empty. Get a complete copy.")

@@ -1,4 +1,8 @@
-"""Data sets of single images: planned first, so that a faulty copy fails before any is decoded."""
+"""Decodes a data set whose images are stored individually.
+
+A reader first makes a ``Plan``, which gives the split and class of each image. An incomplete copy
+can then be refused before any time is spent on decoding.
+"""
 
 import sys
 import warnings
@@ -16,12 +20,14 @@ from avalanche_sd.data.files import Files
 from avalanche_sd.data.image_file import as_stored, squashed
 from avalanche_sd.data.images import DataSet, Images
 
-#: The class of each image.
+#: Maps the path of each image to the name of its class.
 Labelled = Mapping[PurePosixPath, str]
 Pictures = Iterable[tuple[PurePosixPath, Image.Image]]
 
 
 class Plan(NamedTuple):
+    """The training and test images with their classes, and the name of the layout on disk."""
+
     train: Labelled
     test: Labelled
     layout: str
@@ -36,13 +42,17 @@ def is_photo(path: PurePosixPath) -> bool:
 
 
 def opened(source: Path, files: Files) -> Pictures:
+    """Lazily decode each file into an RGB image."""
     return ((path, as_stored(content, source / path)) for path, content in files)
 
 
 def decode(
     source: Path, plan: Plan, pictures: Pictures, title: str, classes: int, side: int
 ) -> DataSet:
-    """A published data set, whose classes are known in number and equal in size."""
+    """Decode a published data set, after checking its number of classes and their equal sizes.
+
+    Warns if every image is smaller than ``side``, which suggests that it is the wrong data set.
+    """
     names = class_names(source, plan.images.values(), title, classes)
     for split, labelled in (("train", plan.train), ("test", plan.test)):
         check_counts(source / split, _labels(labelled, names), names)
@@ -63,17 +73,20 @@ def decode(
 
 
 def assemble(plan: Plan, pictures: Pictures, names: Sequence[str], side: int) -> DataSet:
-    """``pictures`` gives the plan's images, in any order."""
-    parts = []
+    """Resize the images to ``side`` x ``side``, and collect them into a data set.
+
+    ``pictures`` must yield every image of the plan, and may do so in any order.
+    """
+    splits = []
     rows: dict[PurePosixPath, NDArray[np.uint8]] = {}
     for labelled in (plan.train, plan.test):
         pixels = np.zeros((len(labelled), 3, side, side), np.uint8)
-        parts.append(Images(pixels, _labels(labelled, names)))
+        splits.append(Images(pixels, _labels(labelled, names)))
         rows |= dict(zip(labelled, pixels, strict=True))
     quiet = not sys.stderr.isatty()
     for path, image in tqdm(pictures, "Decoding images", len(rows), leave=False, disable=quiet):
         rows[path][:] = squashed(image, side)
-    return DataSet.of(parts[0], parts[1], plan.layout)
+    return DataSet.of(splits[0], splits[1], plan.layout)
 
 
 def _labels(labelled: Labelled, names: Sequence[str]) -> NDArray[np.int64]:

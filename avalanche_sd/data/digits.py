@@ -8,7 +8,7 @@ SHAPE = (1, 16, 16)
 
 
 def load_digits() -> DataSet:
-    """Every fifth image of each class is a test image."""
+    """Load the digits, enlarged to 16 x 16. Every fifth image of each class is a test image."""
     from sklearn import datasets  # slow to import
 
     bundled = datasets.load_digits()

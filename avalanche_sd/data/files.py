@@ -1,4 +1,4 @@
-"""The files in a folder, tar or zip archive, read in place."""
+"""Lists and reads the files in a folder, tar archive or zip archive, without extracting them."""
 
 import hashlib
 import lzma
@@ -14,24 +14,27 @@ from typing import IO, NamedTuple
 from avalanche_sd.errors import InputError
 
 ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
-#: What decompressors raise on damaged input.
+#: The exceptions that decompressors raise on damaged input.
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
 
 Files = Iterator[tuple[PurePosixPath, bytes]]
 OpenFiles = Iterator[tuple[PurePosixPath, IO[bytes]]]
 Rule = Callable[[PurePosixPath], bool]
-#: A rule, or the paths themselves, which spares the search of a folder.
+#: Selects files by a predicate or by their paths. Giving the paths avoids walking a folder.
 Wanted = Rule | Collection[PurePosixPath]
 
 
 class Listing(NamedTuple):
-    #: Every file, read or not.
+    #: The paths of all files, including those that were not read.
     paths: list[PurePosixPath]
     contents: dict[PurePosixPath, bytes]
 
 
 def list_files(source: Path, read: Rule = lambda _: False) -> Listing:
-    """Reads some files on the way, since each pass through an archive takes time."""
+    """List all files in ``source``, and read those for which ``read`` is true.
+
+    Both happen in one pass, because each pass through a compressed archive is slow.
+    """
     paths = set()
 
     def wanted(path: PurePosixPath) -> bool:
@@ -43,17 +46,20 @@ def list_files(source: Path, read: Rule = lambda _: False) -> Listing:
 
 
 def read_files(source: Path, wanted: Wanted) -> Files:
-    """The relative path and the content of each wanted file."""
+    """Yield the relative path and the content of each wanted file."""
     with _explained(source):
         for path, file in open_files(source, wanted):
             yield path, file.read()
 
 
 def open_files(source: Path, wanted: Wanted) -> OpenFiles:
-    """Each wanted file, open until the next is asked for."""
+    """Yield the relative path and a file object for each wanted file.
+
+    A file object is valid only until the next one is requested.
+    """
 
     def keep(path: PurePosixPath) -> bool:
-        if any(map(is_litter, path.parts)):  # which covers members that climb out through ".."
+        if any(map(is_litter, path.parts)):  # this also skips archive members containing ".."
             return False
         return wanted(path) if callable(wanted) else path in wanted
 
@@ -67,31 +73,36 @@ def open_files(source: Path, wanted: Wanted) -> OpenFiles:
 
 
 def signature(source: Path, wanted: Wanted) -> str:
-    """Changes when a wanted file is added, removed, renamed or written to."""
+    """Hash the names, sizes and modification times of the wanted files, or of the archive.
+
+    The hash changes when a wanted file is added, removed, renamed or modified.
+    """
     files = sorted(_find(source, wanted), key=str) if source.is_dir() else [PurePosixPath()]
     digest = hashlib.sha256()
     for file in files:
         digest.update(os.fsencode(f"{file}\0"))
-        with suppress(OSError):  # reading it will say what is wrong
+        with suppress(OSError):  # the error is reported when the file is read
             status = (source / file).stat()
             digest.update(f"{status.st_size}\0{status.st_mtime_ns}\0".encode())
     return digest.hexdigest()
 
 
 def entries(folder: Path) -> list[Path]:
+    """List a folder without its hidden and system files. The list is empty if that fails."""
     try:
         return sorted((entry for entry in folder.iterdir() if not is_litter(entry.name)), key=str)
-    except OSError:  # a file, or another user's folder
+    except OSError:  # it is a file, or a folder that we have no permission to read
         return []
 
 
 def is_litter(name: str) -> bool:
-    """Whether a desktop, an editor, a file system or version control left this behind."""
+    """Return whether this names a hidden file, or a folder that the system creates."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
 
 
 @contextmanager
 def _explained(source: Path) -> Iterator[None]:
+    """Convert errors from reading ``source`` into an ``InputError`` that suggests a remedy."""
     try:
         yield
     # zipfile raises RuntimeError for encrypted members and for unknown compression.
@@ -127,14 +138,15 @@ def _walk(root: Path) -> Iterator[PurePosixPath]:
     locked: list[OSError] = []
     for folder, subfolders, names in os.walk(root, onerror=locked.append, followlinks=True):
         here = Path(folder)
-        if here.resolve() in visited:  # a loop of links
+        if here.resolve() in visited:  # symbolic links can form a cycle
             subfolders.clear()
             continue
         visited.add(here.resolve())
         subfolders[:] = sorted(name for name in subfolders if not is_litter(name))
         relative = PurePosixPath(*here.relative_to(root).parts)
         yield from (relative / name for name in names if not is_litter(name))
-    # Like dangling links, these pass for files, and are named if they turn out to matter.
+    # Unreadable folders are listed as if they were files, as dangling links are. They cause an
+    # error only if a reader tries to open them.
     yield from (PurePosixPath(*Path(error.filename).relative_to(root).parts) for error in locked)
 
 
@@ -142,7 +154,7 @@ def _from_zip(path: Path, wanted: Rule) -> OpenFiles:
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             name = member.filename.replace("\\", "/")
-            if not member.flag_bits & 0x800:  # macOS writes UTF-8 without saying so
+            if not member.flag_bits & 0x800:  # macOS writes UTF-8 names without setting this flag
                 with suppress(UnicodeError):
                     name = name.encode("cp437").decode()
             if not name.endswith("/") and wanted(relative := PurePosixPath(name.lstrip("/"))):
@@ -162,7 +174,7 @@ def _from_tar(path: Path, wanted: Rule) -> OpenFiles:
 
 
 def _open_member(archive: tarfile.TarFile, member: tarfile.TarInfo, name: Path) -> IO[bytes]:
-    """Links are followed within the archive, and never out of it."""
+    """Open a member of a tar archive. A link is followed only to another member."""
     with suppress(KeyError, RecursionError):
         if file := archive.extractfile(member):
             return file

@@ -1,4 +1,4 @@
-"""A user's own images, in a folder for each class."""
+"""Reads a user's own images from a folder or archive that has a subfolder for each class."""
 
 import warnings
 from collections import defaultdict
@@ -23,20 +23,20 @@ _UNREADABLE = (".heic", ".heif", ".avif", ".jxl")
 _TRAIN = ("train", "training")
 _HELD_OUT = ("test", "testing", "val", "valid", "validation")
 _EXPECTED = "<class>/*, or train/<class>/* beside test/ or val/"
-#: Sorting the images, and then cutting them into tasks, holds them up to this many times.
+#: The most copies of the pixels that are in memory while they are sorted and split into tasks.
 _COPIES = 3
 
-#: The images under each folder, by the folder's name.
+#: Maps a folder's name to the paths of the images under it.
 Groups = dict[str, list[PurePosixPath]]
 
 
 @dataclass(frozen=True)
 class ImageFolders:
-    """Found and checked, but not yet decoded."""
+    """A data set of class folders. ``find`` checks its layout, and ``load`` decodes its images."""
 
     source: Path
     plan: Plan
-    #: In the order of their labels.
+    #: The class names, in label order.
     classes: list[str]
 
     @classmethod
@@ -74,7 +74,7 @@ class ImageFolders:
 
 
 def _by_folder(images: Iterable[PurePosixPath], depth: int) -> Groups:
-    """Images that lie beside the folders at ``depth`` are strays."""
+    """Group the images by their folder at ``depth``, ignoring those that are not in one."""
     groups = defaultdict(list)
     for path in images:
         if len(path.parts) > depth + 1:
@@ -83,7 +83,7 @@ def _by_folder(images: Iterable[PurePosixPath], depth: int) -> Groups:
 
 
 def _wrappers(images: list[PurePosixPath]) -> int:
-    """How many folders only wrap another, as an archive's top folder does."""
+    """Count the leading folders that all images share, such as an archive's top folder."""
     depth = 0
     while len(_by_folder(images, depth)) == 1:
         depth += 1
@@ -91,7 +91,11 @@ def _wrappers(images: list[PurePosixPath]) -> int:
 
 
 def _check_the_rest(source: Path, others: set[PurePosixPath], depth: int) -> None:
-    """Most other files are strays, but these would have been images or classes."""
+    """Check the files that are not supported images, in case data would be silently left out.
+
+    Images in unsupported formats cause a warning. A dangling link or an unreadable folder where a
+    class or split could be causes an error. All other files are ignored.
+    """
     if unreadable := sorted(str(path) for path in others if path.suffix.lower() in _UNREADABLE):
         warnings.warn(
             f"In {source}, {abridge(unreadable)} are left out. Convert them to JPEG or PNG.",
@@ -103,18 +107,19 @@ def _check_the_rest(source: Path, others: set[PurePosixPath], depth: int) -> Non
         if len(path.parts) <= depth + 1 or path.parent.name.lower() in (*_TRAIN, *_HELD_OUT)
     }
     if in_place_of_folders:
-        list(open_files(source, in_place_of_folders))  # names a dangling link or a locked folder
+        list(open_files(source, in_place_of_folders))  # raises if one cannot be opened
 
 
 def _plan(source: Path, folders: Groups, depth: int) -> Plan:
+    """Use the training and test folders if there are both, and otherwise split each class."""
     splits = {name.lower(): _by_folder(images, depth + 1) for name, images in folders.items()}
     train = next((splits[name] for name in _TRAIN if splits.get(name)), None)
     held_out = [name for name in _HELD_OUT if name in splits]
-    if not held_out or not splits.keys() & _TRAIN:  # "train" alone may well be a class
+    if not held_out or not splits.keys() & _TRAIN:  # a lone "train" folder may be a class
         return _every_sixth(source, _checked(source, folders, depth))
 
     train = _checked(source, train or {}, depth + 1)
-    # A competition's test images have no classes, and then its validation images serve.
+    # If the test images have no class folders, as in competitions, test on the validation images.
     name = next((name for name in held_out if splits[name].keys() & train.keys()), held_out[0])
     if odd := sorted(train.keys() ^ splits[name].keys()):
         raise InputError(
@@ -141,6 +146,7 @@ def _checked(source: Path, classes: Groups, depth: int) -> Groups:
 
 
 def _every_sixth(source: Path, classes: Groups) -> Plan:
+    """Hold out every sixth image of each class for testing, or the last if it has under six."""
     if few := sorted(name for name, images in classes.items() if len(images) < 2):
         raise InputError(
             f"In {source}, class {abridge(few)} has one image, but needs one to train and one to "

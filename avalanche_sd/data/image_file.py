@@ -1,4 +1,4 @@
-"""One encoded image, made into RGB pixels."""
+"""Decodes a single image file into RGB pixels."""
 
 import io
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from PIL import ExifTags, Image
 
 from avalanche_sd.errors import InputError
 
-# Pillow knows others, and hands some of them to outside programs.
+# Only these formats are allowed, because Pillow runs external programs to decode some others.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 #: What sets an image upright, by its EXIF orientation.
 _TURNS = {
@@ -26,13 +26,13 @@ _TURNS = {
 
 
 def as_stored(content: bytes, name: Path) -> Image.Image:
-    """The way that the benchmarks' own loaders read an image."""
+    """Decode an image as the benchmarks' own loaders do, with a plain conversion to RGB."""
     with _opened(content, name) as image:
         return image.convert("RGB")
 
 
 def as_shown(content: bytes, name: Path) -> Image.Image:
-    """The way that a viewer shows an image: upright, and on white where it is transparent."""
+    """Decode an image as a viewer would show it: upright, and on white where it is transparent."""
     with _opened(content, name) as image:
         turn = _turn(image)
         shown = _in_eight_bits(image, name)
@@ -44,7 +44,10 @@ def as_shown(content: bytes, name: Path) -> Image.Image:
 
 
 def squashed(image: Image.Image, side: int) -> NDArray[np.uint8]:
-    """As ``[3, side, side]``, with no crop: the way that most copies were made."""
+    """Resize an image to an array of shape ``[3, side, side]``, ignoring its aspect ratio.
+
+    It is not cropped, because most published copies of the benchmarks were made without cropping.
+    """
     square = image.convert("RGB").resize((side, side), Image.Resampling.BILINEAR)
     return np.asarray(square).transpose(2, 0, 1)
 
@@ -71,7 +74,10 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _in_eight_bits(image: Image.Image, name: Path) -> Image.Image:
-    """Pillow would clip deeper greys at 255, and so leave them nearly all white."""
+    """Reduce a 16-bit greyscale image to its upper 8 bits, and return 8-bit images unchanged.
+
+    Pillow's own conversion clips values at 255, which would make nearly every pixel white.
+    """
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.asarray(image)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 
 class Images(NamedTuple):
-    #: ``[n, channels, height, width]``
+    #: The shape is ``[n, channels, height, width]``.
     pixels: NDArray[np.uint8]
     labels: NDArray[np.int64]
 
@@ -18,7 +18,7 @@ class Images(NamedTuple):
         return Images(self.pixels[rows], self.labels[rows])
 
     def sorted(self) -> "Images":
-        """In an order that depends on content alone, so that every layout gives one result."""
+        """Sort by label and then by pixels, so that the order does not depend on the layout."""
         keys = [image.tobytes() for image in self.pixels]
         by_pixels = np.array(sorted(range(len(keys)), key=keys.__getitem__))
         return self.take(by_pixels[self.labels[by_pixels].argsort(kind="stable")])
@@ -28,7 +28,7 @@ class Images(NamedTuple):
 class DataSet:
     train: Images
     test: Images
-    #: How it was stored.
+    #: The name of the layout in which it was stored on disk, such as ``"parquet"``.
     layout: str
 
     @classmethod

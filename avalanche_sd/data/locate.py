@@ -1,4 +1,4 @@
-"""Finds a data set, given its folder, its archive, a folder that holds either, or nothing."""
+"""Finds a data set in the folder or archive that the user gives, or else downloads it."""
 
 import os
 import re
@@ -22,15 +22,16 @@ class Source:
     """How one data set is recognised, read and downloaded."""
 
     title: str
-    #: Matches the usual names of its folder or archive.
+    #: A regular expression for the usual names of the data set's folder or archive.
     name: str
-    #: Matches the names of what its folder holds.
+    #: A regular expression for the names of the files and folders directly inside its folder.
     entry: str
-    #: What a user should look for, in words.
+    #: A description of those files, for error messages.
     expected: str
-    #: Gives ``None`` for a folder or archive with no trace of the data set.
+    #: Reads a folder or archive. Returns ``None`` if it holds none of the data set's files.
     read: Callable[[Path], DataSet | None]
     download: Callable[[Path], object] | None
+    #: The numbers of training and test images in a complete copy.
     sizes: tuple[int, int]
 
     def load(self, location: Location) -> DataSet:
@@ -50,7 +51,10 @@ class Source:
         )
 
     def _candidates(self, path: Path) -> Iterator[Path]:
-        """Likeliest first. Other folders are not searched in depth: one may be ImageNet."""
+        """Yield the folders and archives that may hold the data set, the most likely first.
+
+        The search goes only two levels deep, since an unrelated folder may be as large as ImageNet.
+        """
         if not path.is_dir():
             yield path
             return

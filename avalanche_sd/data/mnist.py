@@ -30,16 +30,16 @@ def _read(source: Path) -> DataSet | None:
     for path, content in sorted(read_files(source, _belongs)):
         # Some archives wrap each file in a folder of the same name.
         folder = path.parent.parent if _FILE.fullmatch(path.parent.name) else path.parent
-        part = next(part for part in PARTS if path.name.lower().startswith(part))
-        copies[folder].setdefault(part, (source / path, content))
+        prefix = next(prefix for prefix in PARTS if path.name.lower().startswith(prefix))
+        copies[folder].setdefault(prefix, (source / path, content))
     if not copies:
         return None
     root = min(copies, key=lambda root: (-len(copies[root]), len(root.parts), root))
-    for part in PARTS:
-        if part not in copies[root]:
-            name = f"{part}-idx{3 if part.endswith('images') else 1}-ubyte"
+    for prefix in PARTS:
+        if prefix not in copies[root]:
+            name = f"{prefix}-idx{3 if prefix.endswith('images') else 1}-ubyte"
             raise InputError(f"{source / root / name} is missing. Get all four files of MNIST.")
-    files = [copies[root][part] for part in PARTS]
+    files = [copies[root][prefix] for prefix in PARTS]
     return DataSet.of(_images(*files[:2]), _images(*files[2:]), "idx")
 
 
@@ -60,7 +60,8 @@ def _images(image_file: File, label_file: File) -> Images:
 def _parse(path: Path, content: bytes, shape: tuple[int, ...]) -> NDArray[np.uint8]:
     header = struct.Struct(f">4s{1 + len(shape)}I")
     try:
-        if content.startswith(b"\x1f\x8b"):  # browsers unpack a file and keep its name
+        # Detect gzip by content, because browsers may decompress a file and keep its .gz suffix.
+        if content.startswith(b"\x1f\x8b"):
             content = gzip.decompress(content)
         magic, count, *stored_shape = header.unpack_from(content)
     except (*DAMAGE, struct.error) as error:

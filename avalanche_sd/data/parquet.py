@@ -1,7 +1,7 @@
-"""Hugging Face's parquet files, read a row group at a time.
+"""Reads Hugging Face's parquet files, one row group at a time.
 
-Each row goes by a path of its own, ``<file>/row <number>/<stored name>``, and so can be planned
-for and named like a file in a folder.
+Each row is given a virtual path, ``<file>/row <number>/<stored name>``, so that plans and error
+messages can treat it like an image file in a folder.
 """
 
 import re
@@ -25,7 +25,7 @@ def is_shard(path: PurePosixPath) -> bool:
 
 
 def read_labels(source: Path, paths: Iterable[PurePosixPath]) -> dict[str, Labelled]:
-    """The class of each row, by split. It reads no image."""
+    """Return the class of each row, grouped by split, without reading any images."""
     shards = _one_copy(source, paths)
     labelled = {}
     for shard, file in open_files(source, shards):
@@ -43,7 +43,7 @@ def read_labels(source: Path, paths: Iterable[PurePosixPath]) -> dict[str, Label
 
 
 def read_images(source: Path, wanted: Collection[PurePosixPath]) -> Files:
-    """The encoded image in each wanted row."""
+    """Yield the virtual path and the encoded image of each wanted row."""
     for shard, file in open_files(source, {row.parents[1] for row in wanted}):
         with _opened(file, source / shard) as table:
             image, _ = _columns(table, source / shard)
@@ -64,7 +64,10 @@ def read_images(source: Path, wanted: Collection[PurePosixPath]) -> Files:
 
 
 def _one_copy(source: Path, paths: Iterable[PurePosixPath]) -> dict[PurePosixPath, str]:
-    """The split of each shard in the fullest folder. The hub's cache may hold several."""
+    """Choose the folder with the most shards, and map each of its shards to its split.
+
+    A choice is needed because the Hugging Face cache may hold several revisions of a data set.
+    """
     folders: dict[PurePosixPath, dict[PurePosixPath, re.Match[str]]] = defaultdict(dict)
     for path in sorted(paths, key=lambda path: (len(path.parts), path)):
         if match := re.fullmatch(SHARD, path.name.lower()):
@@ -114,6 +117,7 @@ def _columns(table: Any, name: Path) -> tuple[str, str]:
 
 
 def _rows(table: Any, shard: PurePosixPath, image: str) -> list[PurePosixPath]:
+    """Return the virtual path of each row in a shard."""
     stored = [None] * table.metadata.num_rows
     if any(column.path == f"{image}.path" for column in table.schema):
         stored = table.read([f"{image}.path"]).flatten().column(0).to_pylist()

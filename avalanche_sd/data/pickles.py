@@ -8,14 +8,15 @@ import numpy as np
 
 from avalanche_sd.errors import InputError
 
-# NumPy hands out its own rebuilders, so their private and changing homes need no import.
+# The only globals that a pickle may refer to. NumPy's reconstruction functions are obtained from
+# ``__reduce__``, because they are in private modules whose names differ between NumPy versions.
 _ALLOWED = {
     "numpy.ndarray": np.ndarray,
     "numpy.dtype": np.dtype,
     "numpy.core.multiarray._reconstruct": np.zeros(1).__reduce__()[0],
     "numpy.core.multiarray.scalar": np.int64().__reduce__()[0],
     "numpy.core.numeric._frombuffer": np.zeros(1).__reduce_ex__(5)[0],
-    "_codecs.encode": lambda text, _: text.encode("latin1"),  # bytes, in protocol 2
+    "_codecs.encode": lambda text, _: text.encode("latin1"),  # protocol 2 stores bytes this way
 }
 
 
@@ -32,7 +33,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load_dict(content: bytes, name: str) -> dict[str, Any]:
-    """The dict in a pickle from Python 2 or 3, with strings as its keys."""
+    """Unpickle a dict that Python 2 or 3 wrote, and convert its ``bytes`` keys to strings."""
     try:
         loaded = _Unpickler(io.BytesIO(content), encoding="latin1").load()
         return {

@@ -1,4 +1,4 @@
-"""Tables that give the class of each image."""
+"""Reads CSV and similar text tables that give the class of each image."""
 
 import csv
 import io
@@ -16,7 +16,7 @@ _LABEL_COLUMNS = ("label", "class", "wnid")
 
 
 class Album:
-    """Finds the images that tables name, wherever they lie and whatever their names' case."""
+    """An index of image paths by file name, which ignores their folders and letter case."""
 
     def __init__(self, photos: Iterable[PurePosixPath]) -> None:
         self._by_name = defaultdict(list)
@@ -24,6 +24,11 @@ class Album:
             self._by_name[composed(path.name).lower()].append(path)
 
     def labelled(self, table: Path, content: bytes) -> dict[PurePosixPath, str]:
+        """Map the path of each image that the table lists to its class.
+
+        If several images have the same file name, one in a folder named after the class is
+        preferred, and otherwise the least deeply nested.
+        """
         classes: dict[PurePosixPath, str] = {}
         for line, name, label in _rows(table, content):
             paths = self._by_name.get(name.name.lower())
@@ -43,7 +48,10 @@ class Album:
 
 
 def _rows(table: Path, content: bytes) -> Iterator[tuple[int, PurePosixPath, str]]:
-    """The line, file and class of each row. Without a header, the class follows the file."""
+    """Yield the line number, file name and class of each row.
+
+    The class is in the column that the header names, or else in the one after the file name.
+    """
     text = composed(decode_text(content))
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=max(",;\t|", key=text.count), skipinitialspace=True

@@ -47,7 +47,7 @@ def _decode(source: Path) -> DataSet | None:
 
 
 def _in_class_folders(photos: list[PurePosixPath], split: str) -> dict[PurePosixPath, str]:
-    """Both ``<split>/<class>/`` and ``<split>/<class>/images/``."""
+    """Map each image in ``<split>/<class>/`` or ``<split>/<class>/images/`` to its class."""
     folders = {
         p: p.parent.parent if p.parent.name.lower() == "images" else p.parent for p in photos
     }

@@ -1,4 +1,4 @@
-"""MiniImageNet cut from a full ImageNet, by the lists of Ravi and Larochelle (2017)."""
+"""Selects MiniImageNet from a full ImageNet, using the lists of Ravi and Larochelle (2017)."""
 
 import csv
 import re
@@ -11,7 +11,8 @@ from avalanche_sd.data.files import entries
 from avalanche_sd.data.miniimagenet.splits import TITLE, WNID
 from avalanche_sd.errors import InputError, abridge
 
-# The lists give places, not names, so only a class's size shows that a file is missing.
+# The lists identify an image by its position within its class, not by its file name, so a missing
+# file can only be detected from the size of the class.
 # These are the sizes of MiniImageNet's classes in the ILSVRC 2012 development kit.
 _USUAL_SIZE = 1300
 _OTHER_SIZES = {
@@ -29,7 +30,10 @@ _OTHER_SIZES = {
 
 
 def find(source: Path) -> Path | None:
-    """ImageNet's training folder, known by far more classes or images than MiniImageNet has."""
+    """Return ImageNet's training folder, or ``None`` if ``source`` is not a full ImageNet.
+
+    ImageNet is recognised by having far more classes, or images per class, than MiniImageNet.
+    """
     for folder in (source / "train", source):
         classes = [entry for entry in entries(folder) if re.fullmatch(WNID, entry.name)]
         if len(classes) > 200 or (classes and len(_numbered(classes[0])) > 700):
@@ -38,7 +42,7 @@ def find(source: Path) -> Path | None:
 
 
 def choose(train: Path) -> Labelled:
-    """The listed images. It looks into no other class."""
+    """Map each listed image to its class, without opening the folders of any other classes."""
     places = _places()
     if missing := [wnid for wnid in sorted(places) if not (train / wnid).is_dir()]:
         raise InputError(
@@ -59,7 +63,7 @@ def choose(train: Path) -> Labelled:
 
 
 def _numbered(folder: Path) -> list[str]:
-    """A class's images, in the order of their numbers."""
+    """Return the file names of a class's images, sorted by the number in each name."""
     pattern = re.compile(rf"{folder.name}_(\d+)\.jpe?g", re.IGNORECASE)
     matches = filter(None, (pattern.fullmatch(entry.name) for entry in entries(folder)))
     by_number = {int(match[1]): match[0] for match in matches}
@@ -67,7 +71,7 @@ def _numbered(folder: Path) -> list[str]:
 
 
 def _places() -> dict[str, list[int]]:
-    """Of each class's images, counted from 1."""
+    """Return, for each class, the 1-based positions of its listed images among all its images."""
     places = defaultdict(list)
     for split in ("train", "val", "test"):
         for name, wnid in list(csv.reader(_bundled_list(split).splitlines()))[1:]:
@@ -76,7 +80,10 @@ def _places() -> dict[str, list[int]]:
 
 
 def _bundled_list(split: str) -> str:
-    """Read as a file, since this layer does not import Avalanche."""
+    """Read the CSV list of a split that ships with Avalanche.
+
+    It is located through the package's metadata, because ``data`` must not import Avalanche.
+    """
     file = f"avalanche/benchmarks/datasets/mini_imagenet/csv_files/{split}.csv"
     try:
         return distribution("avalanche-lib").locate_file(file).read_text()

@@ -1,4 +1,4 @@
-"""Tells which layout a copy has, and reads it."""
+"""Detects the layout of a copy of MiniImageNet, and reads it."""
 
 import re
 from collections import defaultdict
@@ -22,7 +22,7 @@ from avalanche_sd.data.miniimagenet.splits import (
 )
 from avalanche_sd.data.tables import Album
 
-#: What copies call their splits. The last two hold extra images that the benchmark leaves out.
+#: Maps the split names that copies use to ours. The benchmark leaves out the images of "extra".
 _SPLITS = {"train": "train", "train_train": "train", "test": "test"}
 _SPLITS |= dict.fromkeys(["val", "valid", "validation"], "val")
 _SPLITS |= dict.fromkeys(["train_val", "train_test"], "extra")
@@ -32,7 +32,7 @@ def _read(source: Path) -> DataSet | None:
     def wanted(path: PurePosixPath) -> bool:
         return any(is_a(path) for is_a in (is_photo, _is_table, pickled.is_part, parquet.is_shard))
 
-    if train := imagenet.find(source):  # first, since a search of it would take minutes
+    if train := imagenet.find(source):  # checked first, since listing ImageNet takes minutes
         plan = Plan(*divide(train, {"all": imagenet.choose(train)}), "imagenet")
         return cached("miniimagenet", train, plan.images, lambda: _from_files(train, plan))
     return cached("miniimagenet", source, wanted, lambda: _decode(source))
@@ -74,7 +74,10 @@ def _is_table(path: PurePosixPath) -> bool:
 
 
 def _beside_each_other(tables: Mapping[PurePosixPath, bytes]) -> dict[str, PurePosixPath]:
-    """One folder's tables by split: the fullest set, and of those the shallowest."""
+    """Return the CSV file of each split, from the folder that has the most splits.
+
+    Among folders with equally many, the least deeply nested is chosen.
+    """
     folders: dict[PurePosixPath, dict[str, PurePosixPath]] = defaultdict(dict)
     for path in sorted(tables, key=lambda path: (len(path.parts), path)):
         folders[path.parent][_SPLITS[path.stem.lower()]] = path
@@ -82,7 +85,11 @@ def _beside_each_other(tables: Mapping[PurePosixPath, bytes]) -> dict[str, PureP
 
 
 def _by_folder(photos: list[PurePosixPath]) -> dict[str, dict[PurePosixPath, str]]:
-    """The copy with the most images. Others, such as a picture beside a README, are strays."""
+    """Label images by their class folders, and group them by split (``"all"`` if there are none).
+
+    Only the copy with the most images is used, so that unrelated images, such as an illustration
+    for a README, are ignored.
+    """
     copies: dict[PurePosixPath, dict[str, dict[PurePosixPath, str]]] = {}
     by_wnid = [path for path in photos if re.fullmatch(WNID, path.parent.name)]
     for path in sorted(path for path in by_wnid or photos if path.parent.name):

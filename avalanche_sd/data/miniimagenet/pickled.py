@@ -1,4 +1,7 @@
-"""The three families of pickles. Each image goes by a path of its own, ``<file>/row <number>``."""
+"""Reads the three pickle formats in which MiniImageNet is distributed.
+
+Each image is given a virtual path, ``<file>/row <number>``, so that it can be treated like a file.
+"""
 
 import re
 from collections import defaultdict
@@ -27,7 +30,8 @@ def _from_class_dict(stored: Stored) -> dict[int, str]:
 def _from_labels(stored: Stored) -> dict[int, str]:
     labels = np.asarray(stored["labels"], np.int64).ravel().tolist()
     numbers, names = stored.get("catname2label", {}), {}
-    # The two may count from different numbers, so they are matched by rank where they can be.
+    # ``labels`` and ``catname2label`` may start at different numbers. If they have equally many
+    # classes, they are matched in sorted order, and otherwise by value.
     if len(numbers) == len(set(labels)):
         names = dict(zip(sorted(set(labels)), sorted(numbers, key=numbers.get), strict=True))
     elif set(labels) <= set(numbers.values()):
@@ -40,12 +44,14 @@ def _text(name: object) -> str:
 
 
 class _Family(NamedTuple):
+    """One pickle format: the names of its files, and the keys of the dict in each."""
+
     layout: str
-    #: By split.
+    #: The file name of each split.
     files: dict[str, str]
     images_key: str
     classes_key: str
-    #: The class of each row.
+    #: Returns the class of each row, given the unpickled dict.
     classes: Callable[[Stored], dict[int, str]]
 
 
@@ -81,7 +87,7 @@ class Copy(NamedTuple):
     arrays: dict[PurePosixPath, NDArray[np.uint8]]
 
     def pictures(self, rows: Iterable[PurePosixPath]) -> Pictures:
-        # Popped, so that the pickles' memory is free before the images are sorted.
+        # Each array is popped, so that the pickles' memory is freed before the images are sorted.
         return ((row, Image.fromarray(self.arrays.pop(row))) for row in rows)
 
 
@@ -90,7 +96,10 @@ def is_part(path: PurePosixPath) -> bool:
 
 
 def load(source: Path, paths: Iterable[PurePosixPath]) -> Copy | None:
-    """The most complete copy, and of those the shallowest."""
+    """Load the most complete set of pickles among ``paths``, or return ``None`` if there is none.
+
+    Among equally complete sets, the least deeply nested is chosen.
+    """
     copies: dict[tuple[PurePosixPath, int], dict[PurePosixPath, str]] = defaultdict(dict)
     for path in sorted(filter(is_part, paths), key=lambda path: (len(path.parts), path)):
         for index, family in enumerate(_FAMILIES):
@@ -116,7 +125,7 @@ def load(source: Path, paths: Iterable[PurePosixPath]) -> Copy | None:
 
 
 def _usual_name(path: PurePosixPath) -> str:
-    return path.name.lower().replace("validation", "val")  # as learn2learn has it
+    return path.name.lower().replace("validation", "val")  # learn2learn's file says "validation"
 
 
 def _parse(

@@ -1,4 +1,4 @@
-"""From a copy's own splits to the benchmark's: 500 training and 100 test images of each class."""
+"""Converts a copy's splits to the benchmark's: 500 training and 100 test images of each class."""
 
 import re
 from collections import defaultdict
@@ -17,9 +17,11 @@ WNID = r"n\d{8}"
 
 
 def with_common_names(splits: Mapping[str, Labelled]) -> dict[str, Labelled]:
-    """For copies that number or name the classes in their own way, perhaps anew in each split.
+    """Rename the classes so that each has one name that is unique across the splits.
 
-    Where the images' names give away the WordNet ids, those restore the usual order.
+    Some copies number the classes from 0 in each split, so those numbers get an offset per split.
+    If the images' file names contain the WordNet ids of all classes, the ids become the names,
+    which restores the usual class order.
     """
     disjoint = sum(len(set(labelled.values())) for labelled in splits.values()) == CLASSES
 
@@ -41,12 +43,17 @@ def with_common_names(splits: Mapping[str, Labelled]) -> dict[str, Labelled]:
 
 
 def divide(source: Path, splits: Mapping[str, Labelled]) -> tuple[Labelled, Labelled]:
-    """The same names divide classes in some copies, and images in others."""
+    """Return the benchmark's training and test images, given a copy's own splits.
+
+    In some copies, train, val and test hold different classes, as in few-shot learning. These are
+    merged, and each class is then split by file name. In other copies, every split holds all the
+    classes, and the copy's own assignment of images is used.
+    """
     splits = {split: labelled for split, labelled in splits.items() if split != "extra"}
     class_sets = [set(labelled.values()) for labelled in splits.values()]
     classes = set().union(*class_sets)
     if sum(map(len, class_sets)) == len(classes):
-        return _by_file_name(source, {p: c for part in splits.values() for p, c in part.items()})
+        return _by_file_name(source, {p: c for split in splits.values() for p, c in split.items()})
 
     for split, own in zip(splits, class_sets, strict=True):
         if own != classes:
@@ -64,7 +71,7 @@ def divide(source: Path, splits: Mapping[str, Labelled]) -> tuple[Labelled, Labe
 
 
 def _by_file_name(source: Path, labelled: Labelled) -> tuple[Labelled, Labelled]:
-    """The first five sixths of each class train."""
+    """Sort each class by file name, and split it into five sixths for training and the rest."""
     names = class_names(source, labelled.values(), TITLE, CLASSES)
     by_class = defaultdict(list)
     for path in sorted(labelled, key=_in_numeric_order):
@@ -78,5 +85,8 @@ def _by_file_name(source: Path, labelled: Labelled) -> tuple[Labelled, Labelled]
 
 
 def _in_numeric_order(path: PurePosixPath) -> str:
-    """ImageNet does not pad its numbers, and the usual lists follow their values."""
+    """Return a sort key that compares the numbers in a file name by value.
+
+    ImageNet does not zero-pad its numbers, and the usual lists are in numeric order.
+    """
     return re.sub(r"\d+", lambda number: number[0].zfill(20), composed(path.name))
