@@ -1,4 +1,4 @@
-"""Accuracy on each task after each task, and the papers' ACC and BWT."""
+"""The accuracy matrix, and from it the average accuracy (ACC) and backward transfer (BWT)."""
 
 from statistics import fmean
 from typing import Any
@@ -11,8 +11,9 @@ from avalanche.training.templates import SupervisedTemplate
 class AccuracyMatrix(PluginMetric):
     """Publishes ``accuracy/ACC``, ``accuracy/BWT`` and ``accuracy_by_task/<task>``, in percent.
 
-    Evaluate the tasks seen so far after training each one. Unlike Avalanche's stream metrics, it
-    weighs all tasks alike, and ignores other streams and evaluations in the middle of a task.
+    To fill the matrix, evaluate on all tasks seen so far after training each one. Unlike
+    Avalanche's stream metrics, this metric gives every task the same weight, whatever its size.
+    It ignores other streams, and evaluations that run while a task is being trained.
 
     Args:
         stream: The name of the stream to watch.
@@ -25,7 +26,7 @@ class AccuracyMatrix(PluginMetric):
         self.reset()
 
     def reset(self) -> None:
-        #: By the last task trained, then by the task evaluated.
+        #: The accuracies, indexed by the last task trained and then by the task evaluated.
         self._cells: dict[int, dict[int, float]] = {}
         self._last_task = -1
         self._is_training = False
@@ -33,18 +34,24 @@ class AccuracyMatrix(PluginMetric):
         self._count = 0
 
     def result(self) -> list[list[float | None]]:
-        """Row ``t`` is the accuracy on tasks 0 to ``t``, with ``None`` where none was taken."""
+        """Return the matrix. Row ``t`` holds the accuracy on tasks 0 to ``t`` after task ``t``.
+
+        An entry is ``None`` if that task was not evaluated at that point.
+        """
         return [self._row(task) for task in range(self._last_task + 1)]
 
     @property
     def acc(self) -> float | None:
-        """The mean of the last row, or ``None`` while that has gaps."""
+        """The mean accuracy after the latest task, or ``None`` until all tasks are evaluated."""
         row: list[Any] = self._row(self._last_task)
         return fmean(row) if row and None not in row else None
 
     @property
     def bwt(self) -> float | None:
-        """The mean change on earlier tasks since each was learned; 0 if there are none."""
+        """Backward transfer: the mean change in accuracy on earlier tasks since each was trained.
+
+        It is 0 after the first task, and ``None`` if an accuracy that it needs is missing.
+        """
         final: list[Any] = self._row(self._last_task)[:-1]
         learned: list[Any] = [self._cells.get(task, {}).get(task) for task in range(len(final))]
         if self.acc is None or None in learned:
@@ -52,7 +59,7 @@ class AccuracyMatrix(PluginMetric):
         return fmean(final) - fmean(learned) if final else 0.0
 
     def restore(self, rows: list[list[float | None]]) -> None:
-        """Go on from an earlier ``result()``."""
+        """Restore the matrix from an earlier ``result()``, to resume a run."""
         self.reset()
         for self._last_task, row in enumerate(rows):
             self._cells[self._last_task] = {

@@ -1,4 +1,4 @@
-"""How the protected spaces fill each layer."""
+"""A metric for how much of each layer's input space the protected subspaces occupy."""
 
 from statistics import fmean
 
@@ -14,7 +14,7 @@ class SubspaceDimensions(PluginMetric):
     """After each task, publishes ``Projector.dimensions()`` for each layer and as a mean.
 
     The names are ``dim_<space>/<layer>`` and ``free_share/<layer>``. Per-task heads are left out.
-    A strategy without projection publishes nothing, so one evaluator can serve a comparison.
+    Nothing is published for a strategy without projection, so baselines can use the same metrics.
     """
 
     def __init__(self) -> None:
@@ -32,7 +32,8 @@ class SubspaceDimensions(PluginMetric):
         layers = plugin.projector.dimensions() if plugin else {}
         self._layers = {name: layers[name] for name in layers if not name.startswith(heads)}
         points = []
-        tasks = strategy.clock.train_exp_counter + 1  # the clock ticks after the metrics
+        # Avalanche increments this counter only after the metrics have run.
+        tasks = strategy.clock.train_exp_counter + 1
         for space in next(iter(self._layers.values()), ()):
             values = {layer or "model": spaces[space] for layer, spaces in self._layers.items()}
             values["_mean"] = fmean(values.values())

@@ -1,4 +1,4 @@
-"""The papers' networks."""
+"""The networks that the papers use."""
 
 from avalanche_sd.models.alexnet import AlexNet
 from avalanche_sd.models.mlp import MLP

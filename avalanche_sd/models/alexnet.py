@@ -29,9 +29,9 @@ class AlexNet(MultiHeadNetwork):
         self.heads = TaskHeads(2048, tasks, classes)
 
     def features(self, x: Tensor) -> Tensor:
-        # Pooling is several times faster in this layout. The weights keep the usual one.
+        # Pooling is several times faster with channels last. The weights keep the default format.
         x = x.contiguous(memory_format=torch.channels_last)
-        # ReLU commutes with dropout and pooling, and has a quarter of the work after them.
+        # ReLU commutes with dropout and max pooling, so it runs last, on a quarter of the values.
         x = relu(max_pool2d(self._drop(self.norm1(self.conv1(x)), 0.2), 2))
         x = relu(max_pool2d(self._drop(self.norm2(self.conv2(x)), 0.2), 2))
         x = relu(max_pool2d(self._drop(self.norm3(self.conv3(x)), 0.5), 2))
@@ -41,7 +41,8 @@ class AlexNet(MultiHeadNetwork):
     def _drop(self, x: Tensor, share: float) -> Tensor:
         if not (self.training and x.is_cpu) or torch.compiler.is_compiling():
             return dropout(x, share, self.training)
-        # On the CPU, PyTorch's sampler costs a quarter of a step. It only seeds a faster one.
+        # On the CPU, PyTorch's dropout masks take a quarter of a training step. So the mask is
+        # drawn by a faster NumPy generator, seeded from PyTorch's, with 16 bits per element.
         words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(x.numel() // 4 + 1)
         draws = torch.from_numpy(words.view(np.int16))
         mask = torch.empty_like(x)

@@ -9,7 +9,10 @@ from avalanche_sd.utils.module_tree import modules_of
 
 
 class TaskHeads(MultiTaskModule):
-    """A head for each task. All exist from the start, so evaluation never changes the model."""
+    """One linear head for each task.
+
+    All heads are created up front, so evaluating an unseen task never adds parameters to the model.
+    """
 
     def __init__(self, features: int, tasks: int, classes: int, bias: bool = False) -> None:
         super().__init__()
@@ -22,7 +25,7 @@ class TaskHeads(MultiTaskModule):
 
 
 class MultiHeadNetwork(MultiTaskModule):
-    """``features``, then ``heads``."""
+    """Base class for a network with a shared backbone, ``features``, followed by ``heads``."""
 
     heads: TaskHeads
 
@@ -38,7 +41,11 @@ class MultiHeadNetwork(MultiTaskModule):
 
 
 def head_prefixes(model: nn.Module) -> tuple[str, ...]:
-    """In any model, the innermost multi-task modules below the root hold the per-task heads."""
+    """Return the name prefixes of a model's per-task heads, such as ``("heads.",)``.
+
+    The heads are taken to be the innermost ``MultiTaskModule`` instances, other than the model
+    itself.
+    """
     return tuple(
         f"{name}."
         for name, module in modules_of(model).items()

@@ -10,9 +10,10 @@ from avalanche_sd.models.heads import MultiHeadNetwork, TaskHeads
 
 
 class ReducedResNet18(MultiHeadNetwork):
-    """For ``3 x size x size`` images, with no biases and a head of ``classes`` for each task.
+    """A narrow ResNet-18 for ``3 x size x size`` images, with a head of ``classes`` for each task.
 
-    Its BatchNorm uses batch statistics in evaluation too, so test data must be shuffled.
+    Its convolutions and heads have no biases. Its BatchNorm uses batch statistics in evaluation
+    too, so test data must be shuffled.
     """
 
     def __init__(self, tasks: int = 20, classes: int = 5, size: int = 84, width: int = 20) -> None:
@@ -28,7 +29,10 @@ class ReducedResNet18(MultiHeadNetwork):
 
 
 class PreActResNet18(MultiHeadNetwork):
-    """For images of any size, with a head of ``classes`` for each task. Only those have biases."""
+    """A pre-activation ResNet-18 for images of any size, with a head of ``classes`` for each task.
+
+    The heads have biases, and the convolutions do not.
+    """
 
     def __init__(self, tasks: int = 10, classes: int = 10, width: int = 64) -> None:
         super().__init__()
@@ -70,7 +74,7 @@ class _PreActBlock(nn.Module):
 
 
 def _stages(block: Callable[[int, int, int], nn.Module], width: int) -> nn.Sequential:
-    """Four stages of two blocks. Each after the first halves the image and doubles the width."""
+    """Build four stages of two blocks. Stages 2 to 4 halve the resolution and double the width."""
     blocks = [block(width, width, 1), block(width, width, 1)]
     for wide in (2 * width, 4 * width, 8 * width):
         blocks += [block(wide // 2, wide, 2), block(wide, wide, 1)]
@@ -78,8 +82,11 @@ def _stages(block: Callable[[int, int, int], nn.Module], width: int) -> nn.Seque
 
 
 def _laid_out(x: Tensor, width: int) -> Tensor:
-    """Channels last is faster. But below 16 channels, oneDNN's strided 1 x 1 convolution writes
-    past its buffer in that layout, and crashes or gives wrong gradients."""
+    """Convert ``x`` to the faster channels-last format, unless the network is too narrow for it.
+
+    With fewer than 16 channels in that format, oneDNN's strided 1 x 1 convolution writes past its
+    buffer, and crashes or gives wrong gradients.
+    """
     return x.contiguous(memory_format=torch.channels_last) if width >= 16 else x.contiguous()
 
 

@@ -1,4 +1,4 @@
-"""The null-space papers' augmentation, for a whole batch at once."""
+"""The random crop and flip of the null-space papers, applied to a whole batch at once."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from torch import Tensor
 class CropAndFlip:
     """Shifts each image by up to ``margin`` pixels, and mirrors half of them."""
 
-    #: The value of a black pixel in each channel: ``[channels, 1, 1]``.
+    #: The padding value, which is a black pixel after normalisation: ``[channels, 1, 1]``.
     black: Tensor
     margin: int = 4
 
@@ -22,7 +22,7 @@ class CropAndFlip:
         padded = self.black.to(images).repeat(count, 1, height + 2 * margin, width + 2 * margin)
         padded[..., margin : margin + height, margin : margin + width] = images
 
-        # Drawn on the CPU, so that a seed gives the same crops on every device.
+        # The offsets are drawn on the CPU, so that a seed gives the same crops on every device.
         top, left = torch.randint(2 * margin + 1, (2, count, 1))
         rows, columns = top + torch.arange(height), left + torch.arange(width)
         columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)

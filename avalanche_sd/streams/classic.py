@@ -1,11 +1,12 @@
-"""The papers' benchmarks, a small one that needs no download, and one of your own images.
+"""The papers' benchmarks, a small one that needs no download, and one for your own images.
 
-Experience ``t`` has task label ``t``. ``validation`` is the share of training data that goes to
-``valid_stream``; at 0 there is none. ``seed`` leaves the global generators alone. ``data`` is a
-data set's folder or archive, or a folder that holds it.
+In every benchmark, experience ``t`` has task label ``t``. ``validation`` is the fraction of the
+training data that goes to ``valid_stream``; at 0 there is no such stream. ``seed`` seeds a private
+generator, so the global random state is not affected. ``data`` is a data set's folder or archive,
+or a folder that contains it.
 
-A split benchmark cuts ``class_order`` into tasks, each of which numbers its classes from 0.
-``augment`` crops and flips its training images.
+A split benchmark divides ``class_order`` into equal tasks, each of which numbers its classes from
+0. With ``augment=True``, its training images are randomly cropped and flipped.
 """
 
 from collections.abc import Sequence
@@ -45,7 +46,7 @@ def split_cifar100(
     class_order: Sequence[int] | None = None,
     augment: bool = False,
 ) -> CLScenario:
-    """CIFAR-100, by default with its classes in label order. ``data=None`` downloads it."""
+    """Split CIFAR-100 into tasks, by default in label order. ``data=None`` downloads it."""
     _Arguments(tasks=tasks, validation=validation, seed=seed)
     order = range(cifar.CLASSES) if class_order is None else class_order
     groups = class_groups(order, tasks, "CIFAR-100", cifar.CLASSES)
@@ -63,9 +64,12 @@ def split_miniimagenet(
     class_order: Sequence[int] | None = None,
     augment: bool = False,
 ) -> CLScenario:
-    """MiniImageNet, by default with its classes permuted by the seed. It needs ``data``."""
+    """Split MiniImageNet into tasks, by default with its classes permuted by the seed.
+
+    ``data`` is required, because MiniImageNet has no official download.
+    """
     _Arguments(tasks=tasks, validation=validation, seed=seed)
-    if class_order is None:  # with the generator that TRGP's code uses
+    if class_order is None:  # TRGP's code permutes the classes with this generator too
         class_order = np.random.RandomState(seed).permutation(miniimagenet.CLASSES).tolist()
     groups = class_groups(class_order, tasks, miniimagenet.TITLE, miniimagenet.CLASSES)
     images = miniimagenet.MINIIMAGENET.load(data)
@@ -81,7 +85,7 @@ def split_tinyimagenet(
     class_order: Sequence[int] | None = None,
     augment: bool = False,
 ) -> CLScenario:
-    """TinyImageNet, by default with its classes in sorted order. ``data=None`` downloads it."""
+    """Split TinyImageNet into tasks, by default in label order. ``data=None`` downloads it."""
     _Arguments(tasks=tasks, validation=validation, seed=seed)
     order = range(tinyimagenet.CLASSES) if class_order is None else class_order
     groups = class_groups(order, tasks, tinyimagenet.TITLE, tinyimagenet.CLASSES)
@@ -99,11 +103,11 @@ def split_image_folders(
     class_order: Sequence[int] | None = None,
     augment: bool = False,
 ) -> CLScenario:
-    """Your own images, squashed to ``size`` x ``size``, by default with classes in name order.
+    """Split your own images into tasks, by default with the classes in name order.
 
-    ``data`` holds ``<class>/*``, of which every sixth image is then test data, or
-    ``train/<class>/*`` beside ``test/`` or ``val/``. The benchmark's ``class_names`` lists each
-    task's classes by label.
+    ``data`` holds either ``<class>/*``, in which case every sixth image is test data, or
+    ``train/<class>/*`` beside ``test/`` or ``val/``. Images are resized to ``size`` x ``size``
+    without cropping. ``benchmark.class_names[t]`` lists the classes of task ``t`` in label order.
     """
     size = _FolderArguments(tasks=tasks, validation=validation, seed=seed, size=size).size
     folders = ImageFolders.find(data)
@@ -118,7 +122,7 @@ def split_image_folders(
 def permuted_mnist(
     tasks: int = 10, *, data: Location = None, validation: float = 0.1, seed: int = 0
 ) -> CLScenario:
-    """MNIST, with its pixels permuted anew for each task, the first included.
+    """Make tasks from MNIST, with a different pixel permutation for each, including the first.
 
     ``data=None`` downloads it.
     """
@@ -128,6 +132,6 @@ def permuted_mnist(
 
 
 def permuted_digits(tasks: int = 5, *, validation: float = 0.1, seed: int = 0) -> CLScenario:
-    """Permuted MNIST in miniature: scikit-learn's digits, as 1 x 16 x 16 images."""
+    """Make a small version of Permuted MNIST from scikit-learn's digits, as 1 x 16 x 16 images."""
     _Arguments(tasks=tasks, validation=validation, seed=seed)
     return permute_pixels(load_digits(), tasks, Normalisation([78.0], [96.0]), validation, seed)

@@ -1,4 +1,4 @@
-"""One task's examples: bytes in memory, made into network inputs a batch at a time."""
+"""One task's examples, stored as uint8 tensors and normalised one batch at a time."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,15 +19,17 @@ from avalanche_sd.utils.nested import map_tensors
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    #: uint8, ``[n, channels, height, width]``. Permuted tasks share one copy.
+    """The images and labels of one task in one stream, with their preprocessing."""
+
+    #: The images as uint8, ``[n, channels, height, width]``. Permuted tasks share one tensor.
     pixels: Tensor
     labels: Tensor
     task: int
-    #: Of each channel, on the scale of ``pixels``: ``[channels, 1, 1]``.
+    #: The mean and standard deviation per channel, on a scale of 0 to 255: ``[channels, 1, 1]``.
     mean: Tensor
     deviation: Tensor
     permutation: Tensor | None = None
-    #: For training only.
+    #: The augmentation is applied to training batches only.
     augmentation: CropAndFlip | None = None
 
     def __len__(self) -> int:
@@ -57,9 +59,9 @@ class Examples:
 
 
 class ExamplesDataset(TaskAwareSupervisedClassificationDataset):
-    """An ordinary Avalanche data set, which knows when it is still just its ``Examples``."""
+    """An Avalanche data set that exposes its ``Examples``, for ``TensorBatches`` to index."""
 
-    #: ``None`` in whatever is derived from it: subsets, concatenations, transformed copies.
+    #: This is ``None`` in subsets, concatenations and transformed copies, whose data differs.
     examples: Examples | None = None
 
     @classmethod
@@ -68,7 +70,7 @@ class ExamplesDataset(TaskAwareSupervisedClassificationDataset):
             DataAttribute(examples.labels, "targets"),
             TaskLabels(ConstantSequence(examples.task, len(examples))),
         ]
-        # Avalanche would find these example by example, for seconds.
+        # Set the unique values here, because Avalanche takes seconds to collect them one by one.
         attributes[0]._uniques = set(examples.labels.unique().tolist())
         attributes[1]._uniques = {examples.task} if len(examples) else set()
         transforms = None
@@ -78,7 +80,8 @@ class ExamplesDataset(TaskAwareSupervisedClassificationDataset):
         dataset.examples = examples
         return dataset
 
-    # Subsets and concatenations are built anew. These two make shallow copies instead.
+    # Avalanche builds subsets and concatenations as new objects, which have no ``examples``. These
+    # two methods make shallow copies instead, so they must clear it.
     def replace_current_transform_group(self, transform: Any) -> "ExamplesDataset":
         derived = super().replace_current_transform_group(transform)
         derived.examples = None

@@ -39,9 +39,10 @@ def SplitMiniImageNet(
     eval_transform: Any = _EVAL,
     dataset_root: Location = None,
 ) -> CLScenario:
-    """Takes the place of ``SplitCIFAR100``: the arguments mean the same, and transforms get PIL.
+    """Split MiniImageNet into experiences, as a drop-in replacement for ``SplitCIFAR100``.
 
-    ``dataset_root`` is required. For the papers' protocol, and speed, see ``split_miniimagenet``.
+    The arguments have the same meaning, and the transforms receive PIL images. ``dataset_root`` is
+    required. ``split_miniimagenet`` is faster, and follows the papers' protocol.
     """
     order = range(miniimagenet.CLASSES) if fixed_class_order is None else fixed_class_order
     class_groups(order, n_experiences, miniimagenet.TITLE, miniimagenet.CLASSES, least=1)

@@ -17,7 +17,7 @@ from avalanche_sd.streams.examples import Examples, ExamplesDataset
 
 
 class Normalisation(NamedTuple):
-    """Of each channel, on a scale of 0 to 255."""
+    """The mean and standard deviation of each channel, on a scale of 0 to 255."""
 
     mean: Sequence[float]
     deviation: Sequence[float]
@@ -29,7 +29,7 @@ Task = dict[str, Examples]
 def class_groups(
     order: Sequence[int], tasks: int, title: str, classes: int, least: int = 2
 ) -> list[list[int]]:
-    """``order``, cut into equal tasks of at least ``least`` classes."""
+    """Divide the labels in ``order`` into ``tasks`` equal groups of at least ``least`` classes."""
     labels = np.asarray(order).tolist()
     if not set(labels) <= set(range(classes)) or len(set(labels)) != len(labels):
         raise InputError(f"The class order should hold labels from 0 to {classes - 1}, each once.")
@@ -50,7 +50,7 @@ def split_classes(
     seed: int,
     augment: bool = False,
 ) -> CLScenario:
-    """A task for each group of classes, labelled by their position in the group."""
+    """Build a benchmark with a task for each group. A class's label is its index in the group."""
 
     def within(images: Images, group: Sequence[int]) -> Images:
         matches = images.labels[:, None] == np.asarray(group)
@@ -73,7 +73,7 @@ def split_classes(
 def permute_pixels(
     data: DataSet, count: int, normalisation: Normalisation, validation: float, seed: int
 ) -> CLScenario:
-    """The same images in each task, under that task's permutation."""
+    """Build a benchmark of ``count`` tasks, each a different pixel permutation of the images."""
     random = np.random.default_rng(seed)
     plain = _task(data.train, data.test, normalisation, validation, random)
     orders = [torch.from_numpy(random.permutation(data.train.pixels[0].size)) for _ in range(count)]
@@ -91,15 +91,17 @@ def _task(
     validation: float,
     random: np.random.Generator,
 ) -> Task:
+    """Shuffle one task's images, and divide them into its train, test and valid streams."""
     rows = random.permutation(len(train.labels))
-    # At least two of each, for BatchNorm.
+    # BatchNorm needs at least two examples, both for training and for validation.
     held_out = max(2, round(validation * len(rows))) if validation else 0
     if len(rows) - held_out < 2:
         raise InputError(
             f"A validation share of {validation} leaves too few of a task's {len(rows)} "
             "training examples. Lower it."
         )
-    # Batch statistics need mixed classes. The test order is the same for every seed.
+    # The test data is shuffled too, because BatchNorm with batch statistics needs mixed classes in
+    # each batch. Its order is the same for every seed.
     streams = {
         "train": train.take(rows[held_out:]),
         "test": test.take(np.random.default_rng(0).permutation(len(test.labels))),
@@ -123,7 +125,8 @@ def _benchmark(tasks: list[Task], data: DataSet) -> CLScenario:
     }
     benchmark = with_task_labels(with_classes_timeline(benchmark_from_datasets(**datasets)))
     for stream in benchmark.streams.values():
-        for experience in stream:  # Avalanche's own heads index with this, and fail on a set
+        # Avalanche's own heads use the classes as an index, which fails if they are a set.
+        for experience in stream:
             experience.classes_in_this_experience = sorted(experience.classes_in_this_experience)
     benchmark.source = {"layout": data.layout, "sha256": data.fingerprint()}
     return benchmark

@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all, and read without running code from them."""
+"""Writes files atomically, and loads checkpoints without running code from them."""
 
 import io
 import os
@@ -14,11 +14,11 @@ from avalanche_sd.errors import InputError
 
 
 class DamagedError(InputError):
-    """A file cannot be read, so an earlier one may stand in for it."""
+    """A file is corrupt. A caller may catch this to fall back to an earlier checkpoint."""
 
 
 def write(path: Path, content: bytes, previous: Path | None = None) -> None:
-    """``previous`` is where the file that is replaced goes."""
+    """Write ``content`` atomically. If ``previous`` is given, the old file is moved there."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -35,14 +35,16 @@ def write(path: Path, content: bytes, previous: Path | None = None) -> None:
 
 
 def save(path: Path, state: dict[str, Any], format: int, previous: Path | None = None) -> None:
+    """Write ``state`` atomically with ``torch.save``, together with its format version."""
     content = io.BytesIO()
     torch.save({"format": format, **state}, content)
     write(path, content.getvalue(), previous)
 
 
 def load(path: Path, format: int, remedy: str) -> dict[str, Any]:
+    """Load a file that ``save`` wrote onto the CPU, verifying its checksums and format version."""
     with reading(path, remedy):
-        with zipfile.ZipFile(path) as archive:  # torch does not look at the checksums
+        with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums
             if archive.testzip() is not None:
                 raise zipfile.BadZipFile
         return check_format(path, torch.load(path, "cpu", weights_only=True), format)
@@ -50,6 +52,10 @@ def load(path: Path, format: int, remedy: str) -> dict[str, Any]:
 
 @contextmanager
 def reading(path: Path, remedy: str) -> Iterator[None]:
+    """Convert errors from reading ``path`` into ``InputError``.
+
+    A corrupt file raises ``DamagedError``, whose message ends with ``remedy``.
+    """
     try:
         yield
     except InputError:

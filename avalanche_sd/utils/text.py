@@ -1,8 +1,8 @@
-"""Text in and out."""
+"""Decodes text files, and formats sizes in bytes."""
 
 
 def decode_text(content: bytes) -> str:
-    """A text file, however an editor or a spreadsheet saved it."""
+    """Decode a text file in any of the encodings that editors and spreadsheets usually save."""
     if content.startswith((b"\xff\xfe", b"\xfe\xff")):
         text = content.decode("utf-16", errors="replace")
     else:
