@@ -1,4 +1,7 @@
-"""What the package raises and warns. Every message names a cause and a remedy."""
+"""The package's exceptions and warnings, and helpers for their messages.
+
+Every message should name a cause and a remedy.
+"""
 
 from collections.abc import Iterable
 from difflib import SequenceMatcher, get_close_matches
@@ -9,18 +12,18 @@ class InputError(ValueError):
 
 
 class NumericalError(ArithmeticError):
-    """A computation met values that are not finite, or did not converge."""
+    """A computation encountered NaN or infinity, or did not converge."""
 
 
 class ProjectionWarning(UserWarning):
-    """Training goes on, but probably not as intended."""
+    """Training continues, but probably not as intended."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that ``word`` most likely misspells, if any is near."""
 
     def likeness(choice: str) -> float:
-        # The second ignores order, so that swapped letters count for less than wrong ones.
+        # `quick_ratio` ignores order, so swapped letters are penalised less than wrong ones.
         matcher = SequenceMatcher(None, word.lower(), choice)
         return matcher.ratio() + matcher.quick_ratio()
 
@@ -36,7 +39,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def abridge(names: Iterable[str], most: int = 5) -> str:
-    """The first few names, and how many more there are."""
+    """Join the first ``most`` names with commas, and say how many more there are."""
     names = list(names)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest

@@ -17,17 +17,19 @@ __all__ = ["intersection", "subspace_sum"]
 
 
 def intersection(P: Tensor, Q: Tensor, min_cosine: float = bases.MIN_COSINE) -> Tensor:
-    """The directions of ``P`` whose cosine to ``Q`` is at least ``min_cosine``.
+    """Return the intersection of two subspaces, as an orthonormal basis.
 
-    At ``min_cosine=1`` this is the exact intersection, the null space of ``[P, -Q]``.
+    It holds the directions of ``P`` whose cosine to ``Q`` is at least ``min_cosine``. At
+    ``min_cosine=1`` this is the exact intersection, found from the null space of ``[P, -Q]``.
     """
     return _combine(bases.intersect, P, Q, min_cosine)
 
 
 def subspace_sum(P: Tensor, Q: Tensor, min_cosine: float = bases.MIN_COSINE) -> Tensor:
-    """``P``, and the directions of ``Q`` whose cosine to ``P`` is below ``min_cosine``.
+    """Return the sum of two subspaces, as an orthonormal basis.
 
-    So the dimensions of sum and intersection add up to those of ``P`` and ``Q``.
+    It spans ``P`` and the directions of ``Q`` whose cosine to ``P`` is below ``min_cosine``. The
+    dimensions of the sum and the intersection therefore add up to those of ``P`` and ``Q``.
     """
     return _combine(bases.add, P, Q, min_cosine)
 

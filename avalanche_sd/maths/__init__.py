@@ -1,1 +1,4 @@
-"""Linear algebra that knows nothing of networks. Unless noted, it runs on the CPU in float64."""
+"""Linear algebra on covariances and subspaces, independent of any model.
+
+Unless noted otherwise, it runs on the CPU in float64.
+"""

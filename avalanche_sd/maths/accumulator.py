@@ -1,4 +1,4 @@
-"""Covariances, summed while the rows go by."""
+"""Accumulates the covariance of a layer's inputs, batch by batch."""
 
 import torch
 from torch import Tensor
@@ -9,17 +9,21 @@ from avalanche_sd.maths.windows import Windows, WindowSums
 
 
 class CovarianceAccumulator:
-    """Sums one covariance per group on the rows' own device, in bounded memory."""
+    """Accumulates one covariance per group, in float64 on the device of the inputs.
+
+    Input rows of length ``d`` are stored as they are while there are fewer than ``d`` of them, and
+    summed into a ``d x d`` matrix after that, so memory use is bounded.
+    """
 
     def __init__(self) -> None:
         self._rows: list[Tensor] = []
         self._sum: Tensor | None = None
         self._windows: WindowSums | None = None
-        #: The rows so far.
+        #: The number of rows added so far, per group.
         self.count = 0
 
     def add(self, rows: Tensor) -> None:
-        """Count ``rows``, of shape ``[groups, n, d]``."""
+        """Add ``rows``, of shape ``[groups, n, d]``."""
         self.count += rows.shape[1]
         # A copy, since the model may go on to overwrite its activations.
         self._rows.append(_with_float64(rows).to(torch.float64, copy=True))
@@ -27,7 +31,10 @@ class CovarianceAccumulator:
             self._fold_rows()
 
     def add_windows(self, windows: Windows, count: int, constant: bool) -> None:
-        """Count a convolution's ``count`` patches. With ``constant``, each ends in a 1."""
+        """Add the ``count`` patches of a convolution's input, without unfolding it.
+
+        With ``constant``, a 1 is appended to each patch as the input of the bias.
+        """
         self.count += count
         windows = windows._replace(images=_with_float64(windows.images))
         if self._windows is None or self._windows.axes != windows.axes:
@@ -36,6 +43,7 @@ class CovarianceAccumulator:
         self._windows.add(windows.images)
 
     def result(self) -> list[Covariance]:
+        """Return each group's covariance, on the CPU."""
         self._fold_windows()
         if self._sum is not None:
             self._fold_rows()
@@ -57,5 +65,5 @@ class CovarianceAccumulator:
 
 
 def _with_float64(tensor: Tensor) -> Tensor:
-    """On a device that has that type."""
+    """Move the tensor to the CPU if it is on MPS, which does not support float64."""
     return tensor.cpu() if tensor.device.type == "mps" else tensor

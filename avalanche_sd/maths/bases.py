@@ -1,7 +1,7 @@
-"""Subspaces, each held as a ``d x k`` tensor with orthonormal columns.
+"""Operations on subspaces, each stored as a ``d x k`` tensor with orthonormal columns.
 
-``intersect`` and ``add`` are the algorithms of the Space Decoupling supplement, appendix B,
-with one tolerance: two directions count as the same when their cosine reaches ``min_cosine``.
+``intersect`` and ``add`` are the algorithms of the Space Decoupling supplement, appendix B, with
+one tolerance: two directions count as the same when their cosine reaches ``min_cosine``.
 """
 
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ MIN_COSINE = 0.999
 
 
 def empty(size: int) -> Tensor:
+    """A basis with no columns, for vectors of length ``size``."""
     return torch.zeros(size, 0, dtype=torch.float64)
 
 
@@ -29,8 +30,12 @@ def span(columns: Tensor) -> Tensor:
 
 
 def extend(basis: Tensor, columns: Tensor) -> Tensor:
-    """``basis``, unchanged, followed by what the independent ``columns`` add to it."""
-    for _ in range(2):  # one pass leaves rounding errors in nearly dependent columns
+    """Append ``columns`` to ``basis``, after orthonormalising them against it.
+
+    The columns must be linearly independent of each other and of ``basis``, which stays unchanged.
+    """
+    # Orthogonalise twice, since one pass leaves rounding errors in nearly dependent columns.
+    for _ in range(2):
         columns = orthonormalise(columns - basis @ (basis.T @ columns))
     return torch.cat([basis, columns], dim=1)
 
@@ -42,7 +47,7 @@ def intersect(first: Tensor, second: Tensor, min_cosine: float) -> Tensor:
 
 
 def add(first: Tensor, second: Tensor, min_cosine: float) -> Tensor:
-    """``first``, followed by the directions of ``second`` that it lacks."""
+    """The sum of two subspaces: ``first``, followed by the directions of ``second`` it lacks."""
     _, lacking = _split_by_angle(second, first, min_cosine)
     return extend(first, lacking)
 
@@ -53,13 +58,16 @@ def without(whole: Tensor, part: Tensor) -> Tensor:
 
 
 def stack(groups: Sequence[Tensor]) -> Tensor:
-    """Groups differ in rank; zero columns let them share one batched product."""
+    """Stack the groups' bases into ``[groups, d, k]``, for use in one batched product.
+
+    Bases of lower rank are padded with zero columns.
+    """
     width = max(basis.shape[1] for basis in groups)
     return torch.stack([pad(basis, (0, width - basis.shape[1])) for basis in groups])
 
 
 def _split_by_angle(basis: Tensor, other: Tensor, min_cosine: float) -> tuple[Tensor, Tensor]:
-    """The principal vectors of ``basis`` that are near ``other``, and those that are not."""
+    """Split the principal vectors of ``basis`` into those near ``other`` and the rest."""
     overlap = other.T @ basis
     squared_cosines, rotation = eigh(overlap.T @ overlap)
     near = squared_cosines >= max(min_cosine**2 - NOISE, NOISE)

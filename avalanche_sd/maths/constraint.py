@@ -1,4 +1,4 @@
-"""What a method asks of a step, and the cheapest arithmetic that does it."""
+"""Constraints on a layer's weight updates, and the operator that applies them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,35 +15,65 @@ from avalanche_sd.maths.ranks import numerical_rank
 
 @dataclass(frozen=True)
 class Constraint:
-    """The map ``step -> gain * (step - step U diag(strengths) Uᵀ)``, with ``U`` the basis."""
+    """Describes how far a layer's weight update is suppressed along each protected direction.
+
+    A method returns one from ``constrain``, for each group of each layer. An update ``step`` of
+    shape ``[out, d]`` becomes ``gain * (step - step U diag(strengths) Uᵀ)``, where ``U`` is the
+    basis. ``d`` is the number of inputs of the layer, plus one if it has a bias, which is treated
+    as the last column of the weight. Both tensors are float64 and on the CPU.
+
+    Attributes:
+        basis: The protected input directions, as the orthonormal columns of a ``d x k`` tensor.
+            ``k`` may be 0.
+        strengths: For each of the ``k`` directions, the fraction of the update along it that is
+            removed, from 0 to 1. A direction is *hard* if its strength is exactly 1, and *soft*
+            otherwise.
+        gain: A factor that scales the whole update after the projection.
+        spaces: The dimensions of the subspaces that the constraint was built from, by name. They
+            are only used in reports.
+    """
 
     basis: Tensor
     strengths: Tensor
     gain: float = 1.0
-    #: Dimensions of the spaces that it was made from, by name, for reports.
     spaces: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def is_hard(self) -> bool:
+        """Whether all strengths are 1, so that the update is projected orthogonally."""
         return bool((self.strengths == 1).all())
 
     @property
     def is_full(self) -> bool:
+        """Whether all ``d`` directions are hard, so that the layer can no longer learn."""
         return self.basis.shape[1] == len(self.basis) and self.is_hard
 
     def hard_part(self) -> "Constraint":
-        """What may be applied any number of times before the whole, without changing its result."""
+        """Return the constraint with only its hard directions, and a gain of 1.
+
+        This is an orthogonal projection. Applying it any number of times before the full constraint
+        does not change the result, whereas soft strengths and the gain compound.
+        """
         hard = self.strengths == 1
         return Constraint(self.basis[:, hard], self.strengths[hard])
 
     def open_directions(self) -> Tensor:
-        """A factor ``F`` of the map without its gain, ``F Fᵀ``, with no hard direction in it."""
+        """Return the directions in which the weight may still move, as the columns of ``F``.
+
+        ``F Fᵀ = I - U diag(strengths) Uᵀ``, which is the constraint without its gain. ``F`` holds
+        the orthogonal complement of the basis, followed by each soft direction scaled by
+        ``sqrt(1 - strength)``.
+        """
         soft = self.strengths < 1
         slack = self.basis[:, soft] * (1 - self.strengths[soft]).sqrt()
         return torch.cat([complement(self.basis), slack], dim=1)
 
     def without_last_input(self) -> "Constraint":
-        """What protects the same inputs when the last column cannot move."""
+        """Return the constraint for the first ``d - 1`` inputs, for use when the bias is frozen.
+
+        A frozen bias cannot offset a change of the weight. So the last coordinate is dropped from
+        each protected direction, and an orthonormal basis is rebuilt from what remains.
+        """
         is_hard, cut = self.strengths == 1, self.basis[:-1]
         hard = span(cut[:, is_hard])
         soft = Covariance.of((cut * self.strengths.sqrt())[:, ~is_hard].T).outside(hard).spectrum()
@@ -53,10 +83,10 @@ class Constraint:
 
 
 class Operator:
-    """One constraint per group, applied to ``[groups, n, d]`` on a given device.
+    """Applies one constraint per group to tensors of shape ``[groups, n, d]`` on a device.
 
-    It goes through the basis, its complement or the dense ``d x d`` matrix, whichever takes the
-    fewest operations.
+    It multiplies by the basis, by its complement or by the dense ``d x d`` matrix, whichever takes
+    the fewest operations. ``form`` names the choice.
     """
 
     def __init__(

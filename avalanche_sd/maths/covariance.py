@@ -11,61 +11,90 @@ from avalanche_sd.maths.linalg import Spectrum, eigh, orthonormalise
 
 @dataclass(frozen=True)
 class Covariance:
-    """A covariance ``C`` in the smaller of two forms.
+    """The uncentred covariance ``C = Σ x xᵀ`` of a layer's input vectors ``x``, of length ``d``.
 
-    ``matrix`` is either ``C`` itself, ``d x d``, or a thin factor ``F`` with fewer than ``d``
-    rows and ``C = FᵀF``. With 125 rows of length 2048, that saves nearly all the work.
+    A method's ``remember`` receives one for each group of each layer, in float64 on the CPU. It is
+    a sum, not divided by the number of inputs. If the layer has a bias, each ``x`` ends in a 1. The
+    *energy* along a unit vector ``u`` is ``uᵀ C u``, and the total energy is the trace.
+
+    Use ``Covariance.of(rows)`` to build one from input vectors, and ``Covariance(matrix)`` to
+    restore one from a stored ``matrix``. No method modifies it in place.
+
+    Attributes:
+        matrix: Either ``C`` itself, ``d x d``, or a *thin* factor ``F`` with fewer than ``d`` rows
+            and ``C = FᵀF``. The shape tells which. With few inputs, such as 125 of length 2048, the
+            thin form saves nearly all the memory and work.
     """
 
     matrix: Tensor
 
     @classmethod
     def of(cls, rows: Tensor) -> "Covariance":
+        """Build the covariance of the ``n x d`` tensor ``rows``. It is thin if ``n < d``."""
         return cls(rows if len(rows) < rows.shape[1] else rows.T @ rows)
 
     @property
     def size(self) -> int:
+        """The length ``d`` of an input vector."""
         return self.matrix.shape[1]
 
     @property
     def is_thin(self) -> bool:
+        """Whether ``matrix`` is the factor ``F`` rather than ``C`` itself."""
         return len(self.matrix) < self.size
 
     def dense(self) -> Tensor:
+        """Return ``C`` as a ``d x d`` matrix, whichever form is stored."""
         return self.matrix.T @ self.matrix if self.is_thin else self.matrix
 
     def trace(self) -> float:
+        """Return the total energy, which is the sum of the eigenvalues."""
         return float(self.matrix.square().sum() if self.is_thin else self.matrix.trace())
 
     def __add__(self, other: "Covariance") -> "Covariance":
+        """Return the covariance of both sets of inputs together."""
         if self.is_thin and other.is_thin:
             return Covariance.of(torch.cat([self.matrix, other.matrix]))
         return Covariance(self.dense() + other.dense())
 
     def normalised(self) -> "Covariance":
-        """Scaled to trace 1, unless it is zero."""
+        """Return the covariance scaled to a trace of 1. A zero covariance stays zero."""
         trace = self.trace() or 1.0
         return Covariance(self.matrix / (trace**0.5 if self.is_thin else trace))
 
     def without_rows(self) -> "Covariance":
-        """The same covariance, in a form from which the original rows cannot be read."""
+        """Return the same covariance in a form that does not contain the original inputs.
+
+        The rows of a thin factor may be the inputs themselves, so this replaces them by scaled
+        eigenvectors. Call it before storing ``matrix``, to keep examples out of the saved state.
+        """
         if not self.is_thin:
             return self
         values, vectors = self.spectrum()
         return Covariance((vectors * values.sqrt()).T)
 
     def outside(self, basis: Tensor) -> "Covariance":
-        """The residual ``(I - BBᵀ) C (I - BBᵀ)``."""
+        """Return the residual ``(I - BBᵀ) C (I - BBᵀ)``, for an orthonormal ``d x k`` basis ``B``.
+
+        This is the covariance of the inputs after their components in the basis are removed.
+        """
         half = self.matrix - self.matrix @ basis @ basis.T
         return Covariance(half if self.is_thin else half - basis @ (basis.T @ half))
 
     def energies(self, basis: Tensor) -> Tensor:
-        """``uᵀ C u`` for each column ``u``."""
+        """Return the energy ``uᵀ C u`` along each column ``u`` of the ``d x k`` basis."""
         half = self.matrix @ basis
         return (half * (half if self.is_thin else basis)).sum(0).clamp(min=0)
 
     def spectrum(self) -> Spectrum:
-        """The eigenpairs; a thin covariance leaves out the zeros that its shape forces."""
+        """Return the eigenvalues, largest first, and their eigenvectors. The result is cached.
+
+        A thin covariance with ``n`` rows returns only ``n`` pairs, since its other eigenvalues are
+        zero.
+
+        Raises:
+            NumericalError: if the covariance is not finite, or no solver converges.
+        """
         return self._spectrum
 
     @cached_property
@@ -75,7 +104,11 @@ class Covariance:
         return eigh(self.matrix)
 
     def spectrum_inside(self, basis: Tensor) -> Spectrum:
-        """``basis``, rotated so that the covariance is diagonal in it, and that diagonal."""
+        """Return the spectrum of ``C`` restricted to the span of an orthonormal ``d x k`` basis.
+
+        The ``k`` vectors span the same subspace as ``basis``, rotated so that ``C`` is diagonal in
+        them. The values are their energies, largest first.
+        """
         half = self.matrix @ basis
         values, rotation = eigh((half if self.is_thin else basis).T @ half)
         return Spectrum(values, basis @ rotation)

@@ -1,4 +1,4 @@
-"""The package's matrix decompositions, guarded against silent failure."""
+"""Matrix decompositions, with checks for failures that LAPACK does not report."""
 
 from typing import NamedTuple
 
@@ -15,11 +15,15 @@ class Spectrum(NamedTuple):
     vectors: Tensor
 
     def leading(self, count: int) -> "Spectrum":
+        """The ``count`` largest eigenvalues and their eigenvectors."""
         return Spectrum(self.values[:count], self.vectors[:, :count])
 
 
 def to_cpu_float64(tensor: Tensor) -> Tensor:
-    """The tensor on the CPU in float64, so that every device arrives at the same ranks."""
+    """Detach the tensor and convert it to float64 on the CPU.
+
+    Decompositions run there, so that the ranks they find do not depend on the device.
+    """
     return tensor.detach().cpu().double()
 
 
@@ -30,7 +34,7 @@ def eigh(matrix: Tensor) -> Spectrum:
         NumericalError: if the matrix is not finite, or no solver converges.
     """
     matrix = to_cpu_float64(matrix)
-    # LAPACK may answer NaN without complaint, so look both before and after.
+    # LAPACK can return NaN without raising, so both the input and the output are checked.
     if not matrix.isfinite().all():
         raise NumericalError("cannot decompose a matrix that holds NaN or infinity")
     if not matrix.any():
@@ -58,10 +62,10 @@ def _by_svd(matrix: Tensor) -> Spectrum:
 
 
 def orthonormalise(columns: Tensor) -> Tensor:
-    """Orthonormal columns, as many as there are, whose span holds ``columns``."""
+    """As many orthonormal columns as ``columns`` has, whose span contains those columns."""
     return torch.linalg.qr(columns).Q
 
 
 def complement(basis: Tensor) -> Tensor:
-    """An orthonormal basis of all that is orthogonal to ``basis``."""
+    """An orthonormal basis of the orthogonal complement of ``basis``."""
     return torch.linalg.qr(basis, mode="complete").Q[:, basis.shape[1] :]

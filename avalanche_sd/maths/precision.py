@@ -1,4 +1,8 @@
-"""Full float32 products, whatever speed the user has traded precision for."""
+"""Runs matrix products in full precision, even if the user has enabled autocast or TF32.
+
+Those keep about three significant digits, so a projection computed under them would let an error of
+that size through into the protected directions.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -10,11 +14,12 @@ _BACKENDS: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
 
 
 def rounds_products(device: torch.device) -> bool:
-    """Autocast and TF32 round a product to three digits, and a projection would leak as much."""
+    """Whether autocast, TF32 or bfloat16 matmul currently lowers the precision of products."""
     return _autocasts(device) or _truncates()
 
 
 def exact_products(device: torch.device) -> AbstractContextManager[None]:
+    """Return a context manager that disables autocast and reduced-precision matmul."""
     return _without_rounding(device) if rounds_products(device) else nullcontext()
 
 
@@ -24,7 +29,8 @@ def _without_rounding(device: torch.device) -> Iterator[None]:
         if _autocasts(device):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         if _truncates():
-            # PyTorch has an older and a newer switch, and objects when they disagree.
+            # PyTorch has two settings, `set_float32_matmul_precision` and the newer
+            # `fp32_precision` of each backend. It raises when they disagree, so restore both.
             for backend in _BACKENDS:
                 stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             stack.callback(torch.set_float32_matmul_precision, _older_switch())
@@ -44,5 +50,5 @@ def _truncates() -> bool:
 def _older_switch() -> str:
     try:
         return torch.get_float32_matmul_precision()
-    except RuntimeError:  # only the newer one has been set
+    except RuntimeError:  # only `fp32_precision` has been set
         return "highest"

@@ -1,14 +1,15 @@
-"""Rank rules: how many of some eigenvalues, largest first, are worth protecting."""
+"""Rules that choose how many leading eigenvectors to protect. Eigenvalues come largest first."""
 
 from torch import Tensor
 
-#: Share of the energy below which a direction is rounding noise. Float32 inputs put about 1e-14
-#: into directions that they do not span; a real direction this weak has 1e-6 of the amplitude.
+#: The fraction of the total energy below which a direction counts as floating-point noise. Float32
+#: inputs put about 1e-14 into directions that they do not span, while a real direction at this
+#: threshold has only 1e-6 of the total amplitude.
 NOISE = 1e-12
 
 
 def numerical_rank(values: Tensor, total: float) -> int:
-    """All eigenvalues that stand above the noise of a covariance with trace ``total``."""
+    """Count the eigenvalues above floating-point noise, in a covariance with trace ``total``."""
     return int((values > NOISE * total).sum())
 
 
@@ -25,5 +26,5 @@ def energy_rank(values: Tensor, share: float, total: float) -> int:
 
 
 def ratio_rank(values: Tensor, ratio: float, smallest: float) -> int:
-    """The null-space rule: eigenvalues above ``ratio`` times the smallest. 0 keeps all."""
+    """Count the eigenvalues above ``ratio * smallest``, as Adam-NSCL does. Ratio 0 keeps all."""
     return int((values > ratio * smallest).sum()) if ratio else len(values)

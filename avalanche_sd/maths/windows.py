@@ -1,8 +1,10 @@
-"""The covariance of a convolution's patches at stride 1, without forming the patches.
+"""Computes the covariance of a stride-1 convolution's patches without unfolding the input.
 
-Its block for two taps of the kernel sums ``x(q) x(q + lag)ᵀ`` over the positions ``q`` that the
-first tap reads. Pairs of taps with the same lag share all of that sum but the image's border, so
-each stretch is multiplied once. For a 3 x 3 kernel that is 13 lags in place of 81 blocks.
+A *tap* is one position in the kernel, and a *lag* is the offset between two taps. The block of the
+covariance for two taps is the sum of ``x(q) x(q + lag)ᵀ`` over the pixels ``q`` that the first tap
+reads. All pairs of taps with the same lag share that sum, except at the image's border. So the
+image is cut into regions, and each region's product is computed once per lag. A 3 x 3 kernel then
+needs 13 lags in place of 81 blocks.
 """
 
 from itertools import pairwise, product
@@ -12,12 +14,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-#: Images are copied in float64 about this many numbers at a time.
+#: Images are converted to float64 in chunks of about this many elements, to bound memory use.
 CHUNK = 2**22
 
 
 class Stretch(NamedTuple):
-    """Positions that each of ``taps`` reads, while the tap ``lag`` further on is in the image."""
+    """A range of pixels along one axis that the same taps read, for one lag.
+
+    Each of ``taps`` reads all of ``here``, while the tap ``lag`` further on reads ``there``. Both
+    ranges lie inside the image, not in its padding.
+    """
 
     lag: int
     here: slice
@@ -26,10 +32,12 @@ class Stretch(NamedTuple):
 
 
 class Axis(NamedTuple):
+    """The geometry of a convolution along one spatial axis. ``taps`` is the kernel size."""
+
     length: int
     taps: int
     dilation: int
-    #: The zeros before and after the image.
+    #: The amount of zero padding before and after the image.
     margins: tuple[int, int]
 
     @property
@@ -37,12 +45,14 @@ class Axis(NamedTuple):
         return self.length + sum(self.margins) - self.dilation * (self.taps - 1)
 
     def read_by(self, tap: int, lag: int = 0) -> range:
+        """The pixels that ``tap`` reads while the tap ``lag`` further on is inside the image."""
         start, shift = tap * self.dilation - self.margins[0], lag * self.dilation
         return range(
             max(start, 0, -shift), min(start + self.outputs, self.length, self.length - shift)
         )
 
     def stretches(self) -> list[Stretch]:
+        """For each lag, cut the axis wherever the set of taps that read it changes."""
         found = []
         for lag in range(1 - self.taps, self.taps):
             taps = range(max(0, -lag), min(self.taps, self.taps - lag))
@@ -56,17 +66,22 @@ class Axis(NamedTuple):
 
 
 class Windows(NamedTuple):
-    #: ``[n, channels, *axes]``, without their margins.
+    """A convolution's patches, described by its input and its geometry along each axis."""
+
+    #: The input, ``[n, channels, *axes]``, without its zero padding.
     images: Tensor
     axes: tuple[Axis, ...]
 
 
 class WindowSums:
-    """Sums over images of one shape. With ``constant``, each patch ends in a 1."""
+    """Accumulates the patch covariance over images with the same shape as those of ``like``.
+
+    With ``constant``, a 1 is appended to each patch as the input of the bias.
+    """
 
     def __init__(self, like: Windows, constant: bool) -> None:
         self.axes, self._constant = like.axes, constant
-        # A negative lag gives the transpose of a positive one.
+        # Negative lags are skipped, since each gives the transpose of a positive one.
         self._regions = [
             region
             for region in product(*(axis.stretches() for axis in self.axes))
@@ -81,7 +96,7 @@ class WindowSums:
     def add(self, images: Tensor) -> None:
         self._count += len(images)
         for chunk in images.split(max(1, CHUNK // images[0].numel())):
-            # As [*axes, n, channels], a stretch of the last axis is one matrix.
+            # In the layout [*axes, n, channels], a range of the last spatial axis is one matrix.
             pixels = chunk.movedim((0, 1), (-2, -1)).to(
                 torch.float64, memory_format=torch.contiguous_format
             )
@@ -93,7 +108,7 @@ class WindowSums:
                 total.addbmm_(here.reshape(shape).mT, there.reshape(shape))
 
     def covariance(self) -> Tensor:
-        """``d x d``, in the order of a flattened kernel: by channel, then by tap."""
+        """The ``d x d`` covariance, ordered like a flattened kernel: by channel, then by tap."""
         channels, kernel = self._sums.shape[1], [axis.taps for axis in self.axes]
         blocks = self._sums.new_zeros(*kernel, *kernel, channels, channels)
         for region, total in zip(self._regions, self._sums, strict=True):
@@ -108,8 +123,10 @@ class WindowSums:
         return self._with_constant(matrix) if self._constant else matrix
 
     def _with_constant(self, matrix: Tensor) -> Tensor:
+        """Append the row and column of the constant input: the patches' sum and their count."""
         sums = self._image
-        for axis in self.axes:  # each turn replaces the first axis by a last one, of its taps
+        # Each iteration sums out the first spatial axis, and appends an axis of its taps.
+        for axis in self.axes:
             reads = [list(axis.read_by(tap)) for tap in range(axis.taps)]
             sums = torch.stack([sums[read].sum(0) for read in reads], dim=-1)
         matrix = torch.nn.functional.pad(matrix, (0, 1, 0, 1))
