@@ -1,4 +1,4 @@
-"""The layers whose steps can be projected, found by type."""
+"""Finds the layers of a model whose weight updates can be projected."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +16,10 @@ __all__ = ["Layer", "find_layers"]
 
 
 def find_layers(model: nn.Module) -> dict[str, Layer]:
-    """The model's layers by module name. A shared weight belongs to its first module."""
+    """Return the model's projectable layers by name.
+
+    A weight that several modules share is listed once, under the first of them.
+    """
     by_weight: dict[int, Layer] = {}
     for name, module in modules_of(model).items():
         for layer in _layers_of(name, module):
@@ -24,7 +27,8 @@ def find_layers(model: nn.Module) -> dict[str, Layer]:
                 by_weight.setdefault(id(layer.weight), layer)
     owners = Counter(id(layer.bias) for layer in by_weight.values())
     for layer in by_weight.values():
-        if owners[id(layer.bias)] > 1:  # it cannot be a column of two matrices
+        # A shared bias cannot be a column of two weight matrices, so neither layer includes it.
+        if owners[id(layer.bias)] > 1:
             layer.bias = None
     return {layer.name: layer for layer in by_weight.values()}
 
@@ -35,7 +39,7 @@ def _layers_of(name: str, module: nn.Module) -> Iterator[Layer]:
     elif isinstance(module, nn.MultiheadAttention):
         yield from attention_layers(name, module)
     elif module._parameters.get("weight") is None:
-        return  # a parametrized weight is computed, not stored
+        return  # there is no weight, or it is computed by a parametrization
     elif isinstance(module, nn.Linear):
         yield Linear(name, module)
     elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):

@@ -1,8 +1,9 @@
-"""LoRA adapters, ``B A x``, found by the names that peft gives their halves.
+"""Finds LoRA adapters, ``B A x``, by peft's module names ``lora_A`` and ``lora_B``.
 
-``B`` has so few inputs that any data would fill them, and the adapter could never start. But
-while ``B`` is zero, ``A`` can be turned away from the remembered inputs without changing an
-output. Those inputs then reach ``B`` as zeros, and it needs no protection of its own.
+Adapters need special treatment. ``B`` has so few inputs that any data would span them all, so
+projecting it as usual would stop the adapter from ever learning. But while ``B`` is still zero, the
+remembered input directions can be projected out of ``A`` without changing any output. Those inputs
+then reach ``B`` as zeros, and its weight needs no protection of its own.
 """
 
 import re
@@ -15,11 +16,14 @@ _DOWN = re.compile(r"(^|\.)lora_A(?=(\.[^.]+)?$)")
 
 
 class Adapter(NamedTuple):
+    """A LoRA adapter's down-projection ``A`` and up-projection ``B``."""
+
     down: Layer
     up: Layer
 
 
 def adapters_in(layers: Mapping[str, Layer]) -> Iterator[Adapter]:
+    """Yield the adapters that have both halves in ``layers`` and no bias in ``A``."""
     for name, down in layers.items():
         partner = _DOWN.sub(r"\1lora_B", name)
         if partner != name and partner in layers and down.bias is None:
@@ -27,4 +31,5 @@ def adapters_in(layers: Mapping[str, Layer]) -> Iterator[Adapter]:
 
 
 def fresh_adapters_in(layers: Mapping[str, Layer]) -> list[Adapter]:
+    """Return the adapters whose ``B`` is still zero, as it is at initialisation."""
     return [adapter for adapter in adapters_in(layers) if not adapter.up.weight.any()]

@@ -1,4 +1,8 @@
-"""``nn.MultiheadAttention``, which applies all its weights inside one function."""
+"""Support for ``nn.MultiheadAttention``.
+
+It applies all its weights inside one call of ``multi_head_attention_forward``, so the input of each
+projection has to be recovered from the arguments of that call.
+"""
 
 from collections.abc import Iterator
 from inspect import signature
@@ -16,7 +20,7 @@ _SIGNATURE = signature(ATTEND)
 
 
 class PackedProjection(Layer):
-    """The projections of query, key and value, as three groups."""
+    """The ``in_proj_weight``, whose query, key and value projections are three groups."""
 
     operators = (ATTEND,)
 
@@ -26,11 +30,13 @@ class PackedProjection(Layer):
 
 
 def attention_layers(name: str, module: nn.MultiheadAttention) -> Iterator[Layer]:
+    """Yield the module's input projections and its output projection."""
     if module._parameters.get("in_proj_weight") is not None:
         yield PackedProjection(name, module, "in_proj_weight", "in_proj_bias")
-    for part in ("q_proj", "k_proj", "v_proj"):  # if keys or values have another width
-        if module._parameters.get(f"{part}_weight") is not None:
-            yield Linear(joined(name, part), module, f"{part}_weight", None)
+    # The weights are separate if keys or values have a different width from queries.
+    for projection in ("q_proj", "k_proj", "v_proj"):
+        if module._parameters.get(f"{projection}_weight") is not None:
+            yield Linear(joined(name, projection), module, f"{projection}_weight", None)
     if "weight" in module.out_proj._parameters:
         output = Linear(joined(name, "out_proj"), module.out_proj)
         output.caller = module
@@ -38,7 +44,7 @@ def attention_layers(name: str, module: nn.MultiheadAttention) -> Iterator[Layer
 
 
 class Projection(NamedTuple):
-    """The names of the arguments that make up one projection of an input."""
+    """One input projection: the argument names of its input and weight, and its group if packed."""
 
     input: str
     weight: str
@@ -46,6 +52,7 @@ class Projection(NamedTuple):
 
 
 def arguments_of(args: Any, kwargs: Any) -> dict[str, Any]:
+    """Return all arguments of a call of ``ATTEND`` by name, defaults included."""
     bound = _SIGNATURE.bind(*args, **kwargs)
     bound.apply_defaults()
     return dict(bound.arguments)
@@ -61,7 +68,7 @@ def projections_in(arguments: dict[str, Any]) -> Iterator[Projection]:
 
 @torch.no_grad()
 def context_of(arguments: dict[str, Any]) -> Tensor:
-    """What the output projection meets: the result when that projection is the identity."""
+    """Compute the output projection's input, by running attention with an identity in its place."""
     weight = arguments["out_proj_weight"]
     identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
     arguments = arguments | {"out_proj_weight": identity, "out_proj_bias": None}
@@ -69,5 +76,8 @@ def context_of(arguments: dict[str, Any]) -> Tensor:
 
 
 def swap_batch_axis(tokens: Tensor) -> Tensor:
-    """The function takes the sequence's axis first, whatever ``batch_first`` says."""
+    """Convert between ``[tokens, batch, d]`` and ``[batch, tokens, d]``.
+
+    ``ATTEND`` always takes the former, whatever the module's ``batch_first`` is.
+    """
     return tokens.transpose(0, 1) if tokens.ndim == 3 else tokens

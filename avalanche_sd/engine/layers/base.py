@@ -1,4 +1,4 @@
-"""A layer, seen as a matrix that multiplies rows."""
+"""The common view of all projected layers: a matrix that multiplies input vectors, or *rows*."""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -11,23 +11,27 @@ from avalanche_sd.maths.windows import Windows
 
 
 class Rows(NamedTuple):
-    #: The groups, and the rows of each, which are known before any chunk is made.
+    """The input vectors that a weight is multiplied with in one call."""
+
+    #: The number of groups and of rows per group, known without materialising any chunk.
     shape: tuple[int, int]
-    #: Each is ``[groups, n, d]``.
+    #: The rows, in chunks of shape ``[groups, n, d]``.
     chunks: Iterable[Tensor]
-    #: The same rows, where their covariance is cheaper to sum from whole images.
+    #: The same rows as whole images, if their covariance is cheaper to compute that way.
     windows: Windows | None = None
 
 
 class Layer:
-    """One projected weight, viewed as ``[groups, out, size]``.
+    """One projected weight, viewed as a tensor of shape ``[groups, out, size]``.
 
-    A bias is one more column of that view, which meets a constant input of 1.
+    Each group has its own inputs and its own basis, as in a grouped convolution. A bias is the last
+    column of the view, and its input is the constant 1.
     """
 
-    #: The functions in whose calls the weight is seen. Any other use of it holds it still.
+    #: The torch functions from whose calls the layer's inputs are captured. A weight that is also
+    #: used in any other way cannot be protected by projection, and is frozen instead.
     operators: ClassVar[tuple[Callable[..., Any], ...]] = ()
-    #: Whether each position along the input's leading axes is a row, so that a mask applies.
+    #: Whether each position along the input's leading axes is a row, so a padding mask applies.
     takes_tokens = True
     #: Whether the weight is stored as ``[in, out]``.
     transposed = False
@@ -49,7 +53,7 @@ class Layer:
 
     @property
     def size(self) -> int:
-        """The length of a row."""
+        """The length of an input row, including the constant 1 if there is a bias."""
         inputs = len(self.weight) if self.transposed else self.weight.shape[1:].numel()
         return inputs + (self.bias is not None)
 
@@ -59,39 +63,45 @@ class Layer:
 
     @property
     def attributes(self) -> list[str]:
-        """The module's names for ``parameters``."""
+        """The attribute names of ``parameters`` in the module."""
         return self._attributes[: len(self.parameters)]
 
     @property
     def is_current(self) -> bool:
-        """Whether the module still has these very parameters."""
+        """Whether the module still has these parameter objects, rather than replacements."""
         own = map(self.module._parameters.get, self.attributes)
         return all(map(operator.is_, own, self.parameters))
 
     @property
     def is_plain_linear(self) -> bool:
-        """Whether its module's hooks see just the input and output of one matrix product."""
+        """Whether the layer is applied by an unmodified ``nn.Linear.forward``.
+
+        If so, the module's hooks see exactly the input and output of the matrix product.
+        """
         return type(self.module).forward is nn.Linear.forward and self.caller is self.module
 
     def rows(self, input: Tensor, *args: Any, **kwargs: Any) -> Rows:
-        """What the weight meets in one call of an operator.
+        """Return the input rows of one call of an operator, without the constant for the bias.
 
-        The further arguments are those that follow the bias.
+        ``args`` and ``kwargs`` are the operator's arguments after the bias, such as a stride.
         """
         return Rows((1, input.shape[:-1].numel()), [input.reshape(1, -1, input.shape[-1])])
 
     def join(self, parts: list[Tensor]) -> Tensor:
-        """The view of tensors shaped like ``parameters``, or like the weight alone."""
+        """Combine tensors shaped like ``parameters`` into the ``[groups, out, size]`` view.
+
+        The tensors may be values, gradients or updates. The one for the bias may be left out.
+        """
         parts = self._upright(parts)
-        columns = [part.reshape(self.groups, len(part) // self.groups, -1) for part in parts]
+        columns = [tensor.reshape(self.groups, len(tensor) // self.groups, -1) for tensor in parts]
         return columns[0] if len(columns) == 1 else torch.cat(columns, dim=2)
 
     def split(self, matrix: Tensor, like: list[Tensor]) -> list[Tensor]:
-        """The inverse of ``join``."""
+        """Split the view back into tensors with the shapes of ``like``. This inverts ``join``."""
         like = self._upright(like)
-        columns = matrix.split([part.shape[1:].numel() for part in like], dim=2)
+        columns = matrix.split([tensor.shape[1:].numel() for tensor in like], dim=2)
         return self._upright(
-            [column.reshape(part.shape) for column, part in zip(columns, like, strict=True)]
+            [column.reshape(tensor.shape) for column, tensor in zip(columns, like, strict=True)]
         )
 
     def _upright(self, parts: list[Tensor]) -> list[Tensor]:

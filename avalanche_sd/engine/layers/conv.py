@@ -1,4 +1,4 @@
-"""Convolutions, whose rows are patches."""
+"""Convolutions, whose input rows are the patches under the kernel."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,15 +8,18 @@ from torch import Tensor, nn
 from avalanche_sd.engine.layers.base import Layer, Rows
 from avalanche_sd.maths.windows import Axis, Windows
 
-#: Patches repeat each pixel many times, so they are made about this many numbers at a time.
+#: Unfolding repeats each pixel many times, so it is done in chunks of about this many elements.
 CHUNK = 2**22
-#: With fewer, the products of single taps are too small to run at full speed.
+#: The fewest input channels for which ``maths/windows.py`` is used. With fewer, its
+#: ``channels x channels`` products are too small to be efficient.
 FEWEST_CHANNELS = 8
 
 PerAxis = int | Sequence[int]
 
 
 class Conv(Layer):
+    """An ``nn.Conv1d``, ``nn.Conv2d`` or ``nn.Conv3d``."""
+
     operators = (torch.conv1d, torch.conv2d, torch.conv3d)
     takes_tokens = False
 
@@ -37,7 +40,7 @@ class Conv(Layer):
         strides, dilations = _per_axis(stride, axes), _per_axis(dilation, axes)
         extents = [gap * (width - 1) + 1 for gap, width in zip(dilations, kernel, strict=True)]
 
-        # Modules with another padding mode have padded the input already.
+        # Only zero padding is needed: with any other mode, the module has padded the input.
         images, margins = (
             input[None] if input.ndim == axes + 1 else input,
             _margins(padding, extents),
@@ -59,13 +62,16 @@ class Conv(Layer):
 
 
 def _cut(patches: Tensor, axes: int) -> Iterator[Tensor]:
-    """Along the first axis, and along ``axes`` more where one image's patches are too many."""
+    """Split the patches into chunks of about ``CHUNK`` elements, along the first axis.
+
+    If a single image exceeds that, it is split along up to ``axes`` spatial axes too.
+    """
     each = patches.shape[1:].numel()
     if each <= CHUNK or not axes:
         yield from patches.split(max(1, CHUNK // each))
     else:
-        for part in patches:
-            yield from _cut(part, axes - 1)
+        for subset in patches:
+            yield from _cut(subset, axes - 1)
 
 
 def _per_axis(value: PerAxis, axes: int) -> list[int]:
@@ -74,7 +80,7 @@ def _per_axis(value: PerAxis, axes: int) -> list[int]:
 
 
 def _margins(padding: PerAxis | str, extents: list[int]) -> list[tuple[int, int]]:
-    """The zeros before and after each axis."""
+    """The amount of zero padding before and after each spatial axis."""
     if padding == "same":
         return [((extent - 1) // 2, extent // 2) for extent in extents]
     widths = _per_axis(0 if isinstance(padding, str) else padding, len(extents))

@@ -18,7 +18,7 @@ def norm_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def uses_batch_statistics(model: nn.Module) -> bool:
-    """Whether an example's output depends on the rest of its batch, in the present mode."""
+    """Whether any BatchNorm layer, in its current mode, normalises by the batch's statistics."""
     return any(
         isinstance(module, nn.modules.batchnorm._BatchNorm)
         and (module.training or module.running_mean is None)

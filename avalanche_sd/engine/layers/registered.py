@@ -1,4 +1,4 @@
-"""Layer types that users describe themselves."""
+"""Support for custom layer types, which users declare with ``register_layer``."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,17 +27,20 @@ def register_layer(
     transposed: bool = False,
     rows: Callable[..., Tensor] | None = None,
 ) -> None:
-    """Project the modules of this type and its subclasses, in all projectors.
+    """Make all projectors project the modules of a custom type and of its subclasses.
 
-    You promise that the module's call uses the two parameters only as ``rows @ weight.T + bias``.
+    The module's forward pass must use the two parameters only as ``rows @ weight.T + bias``. This
+    is not checked.
 
     Args:
-        module_type: The class.
-        weight: The weight's attribute. Its first axis is the output, and the rest are flattened.
-        bias: The bias's attribute. A module may lack it.
-        transposed: The weight is ``[in, out]``.
-        rows: Gets the module and the arguments of its call, and returns what the weight meets,
-            along the last axis. By default that is the first argument.
+        module_type: The module class.
+        weight: The attribute name of the weight. Its first axis is the output, and the other axes
+            are flattened.
+        bias: The attribute name of the bias. A module need not have one.
+        transposed: Whether the weight is stored as ``[in, out]``.
+        rows: A function that takes the module and the arguments of its call, and returns the
+            vectors that the weight multiplies, along the last axis. By default the call's first
+            argument is used.
     """
     if not (isinstance(module_type, type) and issubclass(module_type, nn.Module)):
         raise InputError("register_layer takes a subclass of nn.Module. Pass type(layer).")
@@ -45,7 +48,11 @@ def register_layer(
 
 
 class Registered(Layer):
-    """Its rows are read from its module's call, where the others' are read from an operator's."""
+    """A layer of a registered type.
+
+    Its inputs are captured by a hook on its module, whereas those of built-in layers are captured
+    from the call of a torch function.
+    """
 
     def __init__(self, name: str, module: nn.Module, description: _Description) -> None:
         super().__init__(name, module, description.weight, description.bias)
@@ -60,6 +67,7 @@ class Registered(Layer):
 
     @classmethod
     def of(cls, name: str, module: nn.Module) -> "Registered | None":
+        """Return the module's layer, or ``None`` if it is unregistered or stores no weight."""
         found = next((_DESCRIPTIONS[k] for k in type(module).__mro__ if k in _DESCRIPTIONS), None)
         if found is not None and not hasattr(module, found.weight):
             raise InputError(
@@ -71,6 +79,7 @@ class Registered(Layer):
         return cls(name, module, found)
 
     def input_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        """Return the weight's input, given the arguments of the module's call."""
         if self._rows is None:
             input = next(iter([*args, *kwargs.values()]), None)
         else:

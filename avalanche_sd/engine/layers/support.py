@@ -1,4 +1,4 @@
-"""Models in which projection would fail silently, and which are therefore refused."""
+"""Checks that reject models in which projection would fail silently."""
 
 import torch
 from torch import nn
@@ -7,11 +7,12 @@ from avalanche_sd.errors import InputError
 
 
 def check_supported(model: nn.Module) -> None:
+    """Raise ``InputError`` for sharded, multi-device ``DataParallel`` or TorchScript modules."""
     for name, module in model.named_modules():
         where = f"The module {name!r}" if name else "The model"
         own = list(module.parameters(recurse=False))
-        # By name, since importing these takes a second.
-        kinds = {kind.__name__ for part in (module, *own) for kind in type(part).__mro__}
+        # Compare class names, since importing these classes takes a second.
+        kinds = {kind.__name__ for item in (module, *own) for kind in type(item).__mro__}
         if kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}:
             raise InputError(
                 f"{where} is sharded by FSDP or tensor parallelism, but projection needs whole "
@@ -30,6 +31,7 @@ def check_supported(model: nn.Module) -> None:
 
 
 def check_initialised(model: nn.Module) -> None:
+    """Raise ``InputError`` if a lazy module has not created its parameters yet."""
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise InputError(f"{name!r} is lazy and has no shape yet. Run the model once first.")
