@@ -1,7 +1,7 @@
 """Chooses the examples of a task that its bases are built from.
 
-Each example draws a random key, and the lowest keys win. A stream of batches and an indexed
-data set therefore give the same sample.
+Each example is given a random key, and those with the lowest keys are kept. A stream of batches and
+an indexed data set therefore give the same sample.
 """
 
 from collections import defaultdict
@@ -20,7 +20,7 @@ from avalanche_sd.utils.nested import map_leaves, map_tensors, tensors_in
 
 @dataclass(frozen=True)
 class Indexed:
-    """A data set whose examples can be loaded singly, so that only the sample is."""
+    """A data set with random access, so that only the sampled examples need to be loaded."""
 
     dataset: Any
     batch_size: int
@@ -34,9 +34,10 @@ def sample(
     rank: int = 0,
     ranks: int = 1,
 ) -> Iterator[Any]:
-    """Batches that hold ``count`` examples drawn uniformly from ``source``, or all of them.
+    """Yield batches with ``count`` examples in all, drawn uniformly from ``source``.
 
-    Several ranks share that number. Each has the whole of an indexed data set, or its own stream.
+    With ``count=None``, all examples are used. In distributed training ``count`` is divided among
+    the ranks. Each rank must pass either the whole indexed data set or its own part of a stream.
     """
     if isinstance(source, Indexed):
         batches = _batched(random.random(len(source.dataset)), source.batch_size, count)
@@ -51,16 +52,18 @@ def sample(
 
 @dataclass(frozen=True)
 class _Slot:
+    """A placeholder for a tensor with one row per example. ``shape`` is that of one row."""
+
     shape: torch.Size
     dtype: torch.dtype
 
 
 class _Rows(NamedTuple):
-    """Some examples of a batch: their keys, and the tensors that have a row for each."""
+    """Some examples of a batch: their random keys, and the tensors with one row per example."""
 
     keys: NDArray[np.float64]
     tensors: list[Tensor]
-    #: The batch, with a slot in place of each of ``tensors``.
+    #: The structure of the batch, with a ``_Slot`` in place of each of ``tensors``.
     frame: Any
 
     @classmethod
@@ -86,7 +89,7 @@ class _Rows(NamedTuple):
         return _Rows(self.keys[indices], [tensor[rows] for tensor in self.tensors], self.frame)
 
     def kind(self) -> str:
-        """Equal for rows that can share a batch."""
+        """A key that is equal for examples that can be concatenated into one batch."""
         return repr(map_tensors(Tensor.tolist, self.frame))
 
     def batch(self) -> Any:
@@ -95,16 +98,17 @@ class _Rows(NamedTuple):
 
 
 def _sample_stream(source: Iterable[Any], count: int, random: np.random.Generator) -> Iterator[Any]:
+    """Draw a reservoir sample of ``count`` examples, in one pass over the batches."""
     parts: list[_Rows] = []
     batch_size = 1
     for batch in source:
         rows = _Rows.of(batch, random)
         batch_size = max(batch_size, len(rows.keys))
         parts = _lowest([*parts, rows], count)
-        if parts and parts[-1] is rows:  # the source may reuse its buffers
+        if parts and parts[-1] is rows:  # copy it, since the source may reuse its buffers
             parts[-1] = rows.take(np.arange(len(rows.keys)))
 
-    # Put the winners together again: batch statistics need more than an example or two.
+    # Regroup the sample into full batches, since BatchNorm needs more than an example or two.
     alike: dict[str, list[_Rows]] = defaultdict(list)
     for part in parts:
         alike[part.kind()].append(part)
@@ -119,7 +123,7 @@ def _sample_stream(source: Iterable[Any], count: int, random: np.random.Generato
 
 
 def _lowest(parts: list[_Rows], count: int) -> list[_Rows]:
-    """What is left of ``parts`` when only the ``count`` lowest keys stay."""
+    """Keep only the examples with the ``count`` lowest keys, and drop the parts left empty."""
     keys = np.concatenate([part.keys for part in parts])
     cutoff = np.partition(keys, count)[count] if len(keys) > count else 1.0
     return [
@@ -130,6 +134,9 @@ def _lowest(parts: list[_Rows], count: int) -> list[_Rows]:
 
 
 def _batched(keys: NDArray[np.float64], size: int, count: int | None = None) -> list[NDArray[Any]]:
-    """Positions of the lowest keys, in even batches that are at least ``size`` if possible."""
+    """Split the indices of the ``count`` lowest keys into batches of nearly equal length.
+
+    Each batch has at least ``size`` indices, unless there are fewer than that in all.
+    """
     order = keys.argsort()[:count]
     return np.array_split(order, max(1, len(order) // size)) if len(order) else []

@@ -1,4 +1,7 @@
-"""Batches that say which examples they hold, so that nobody need ask the device."""
+"""Batches that carry their task label and example indices as metadata.
+
+Reading the task label from a tensor on an accelerator would force a synchronisation.
+"""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,18 +11,20 @@ from torch import Tensor
 
 
 class BatchTag(NamedTuple):
+    """Identifies the task of a batch and, optionally, the examples in it."""
+
     task: int
-    #: The examples' numbers, out of ``total``, if those are known too.
+    #: The examples' indices in their data set, if known. ``total`` is the size of that data set.
     rows: Tensor | None = None
     total: int = 0
 
 
 class TaggedBatch(list[Tensor]):
-    """It knows its tag until one of its tensors is replaced or written to."""
+    """A list of tensors with a tag, which is dropped once a tensor is replaced or modified."""
 
     def __init__(self, tensors: Iterable[Tensor], tag: BatchTag | None = None) -> None:
         super().__init__(tensors)
-        # In inference mode tensors have no version.
+        # Inference tensors have no version counter, so in-place changes could not be detected.
         self._tag = None if torch.is_inference_mode_enabled() else tag
         self._marks = [(tensor, tensor._version) for tensor in self] if self._tag else []
 

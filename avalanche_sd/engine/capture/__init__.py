@@ -1,4 +1,4 @@
-"""Watches forward passes: the inputs of each layer, and what else took part."""
+"""Runs forward passes to record each layer's input covariance, and which other tensors are used."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -20,17 +20,19 @@ from avalanche_sd.utils.eval_mode import evaluating
 
 
 class Captured(NamedTuple):
+    """What ``capture`` recorded."""
+
     #: For each layer that ran, one covariance per group.
     covariances: dict[str, list[Covariance]]
-    #: Names of the parameters and buffers that were used in any other way.
+    #: Names of the parameters and buffers used other than as a captured layer's weight or bias.
     others: set[str]
-    #: Names of the modules that were called.
+    #: Names of the modules that were called and have parameters of their own.
     called: set[str]
 
     def pooled(self, peers: Peers) -> "Captured":
-        """What all ranks saw together."""
-        seen = list(peers.all_gather([sorted(part) for part in self]))
-        layers, others, called = (set().union(*parts) for parts in zip(*seen, strict=True))
+        """Combine the records of all ranks, summing the covariances. Every rank must call this."""
+        seen = list(peers.all_gather([sorted(names) for names in self]))
+        layers, others, called = (set().union(*per_rank) for per_rank in zip(*seen, strict=True))
         covariances: dict[str, list[Covariance]] = {}
         for name in sorted(layers):
             own = [group.matrix for group in self.covariances.get(name, ())]
@@ -51,13 +53,20 @@ def capture(
     average_batches: bool = False,
     dense: bool = False,
 ) -> Captured:
-    """Run each batch in evaluation mode, and report what the model used.
+    """Run the batches in evaluation mode, and record the input covariances of ``layers``.
 
-    ``differentiate`` gets each output with its graph, so that the batches are read only once.
+    Args:
+        runner: Runs a batch through the model.
+        layers: The layers whose inputs are recorded.
+        batches: The data, which is iterated over once.
+        differentiate: Called with each output and its autograd graph, so that gradients can be
+            computed in the same pass over the data. Without it, gradients are disabled.
+        average_batches: Record the mean of each batch in place of its examples.
+        dense: Budget memory for ``d x d`` covariances, even where there are fewer than ``d`` rows.
     """
     recorder, padding = _Recorder(average_batches, Budget(dense)), Padding(runner)
     observer = Observer(runner.model, layers, recorder.record)
-    # Compiled graphs would hide their operators.
+    # Run eagerly, since the observer cannot see the operators inside a compiled graph.
     with evaluating(runner.model), torch.compiler.set_stance("force_eager"):
         for batch in batches:
             recorder.mask = padding.mask_of(batch)
@@ -70,6 +79,8 @@ def capture(
 
 
 class _Recorder:
+    """Adds each input that the observer reports to the covariance of its layer."""
+
     def __init__(self, average_batches: bool, budget: Budget) -> None:
         self._average_batches, self._budget = average_batches, budget
         self._streams: dict[tuple[str, int | None], CovarianceAccumulator]
@@ -84,7 +95,7 @@ class _Recorder:
         shape, chunks, windows = layer.rows(input, *use.args, **use.kwargs)
         room = shape[0], stream.count + shape[1], layer.size
         self._budget.claim(layer.name, use.group, room, input.device)
-        # Fewer than `size` rows are kept as they are, which is cheaper still.
+        # Use the windowed sum only from `size` rows on. Below that, storing the rows is cheaper.
         if windows is not None and room[1] >= layer.size and use.bias is layer.bias:
             stream.add_windows(windows, shape[1], constant=layer.bias is not None)
             return use.input
@@ -96,7 +107,8 @@ class _Recorder:
 
     def covariances(self) -> dict[str, list[Covariance]]:
         result: dict[str, list[Covariance]] = defaultdict(list)
-        for name, group in list(self._streams):  # in the order they ran, so the first is the cause
+        # Layers come in execution order, so an error names the first one with a non-finite input.
+        for name, group in list(self._streams):
             result[name] += self._streams.pop((name, group)).result()
             if not all(group.matrix.isfinite().all() for group in result[name]):
                 raise NumericalError(
@@ -106,14 +118,14 @@ class _Recorder:
         return dict(result)
 
     def _examples(self, use: Use) -> Tensor:
-        """The part of the input that counts."""
+        """Return the input without padding tokens, averaged over the batch if so configured."""
         input, real = use.input.detach(), None
         if self.mask is not None and use.layer.takes_tokens:
             real = real_rows(self.mask, input)
-        # With fewer axes it is one example.
+        # An input with fewer axes than the weight is unbatched, so there is nothing to average.
         if not (self._average_batches and input.numel() and input.ndim >= use.layer.weight.ndim):
             return input if real is None else input[real]
         if real is None:
-            return (input / len(input)).sum(0, keepdim=True)  # divided first, it cannot overflow
+            return (input / len(input)).sum(0, keepdim=True)  # divide first, to avoid overflow
         shares = real / real.sum(0).clamp(min=1)
         return (input * shares[..., None]).sum(0)[real.any(0)]

@@ -1,4 +1,4 @@
-"""Refuses a covariance that would not fit, before the system kills the process for it."""
+"""Raises an error if the covariances would not fit in memory, before the process is killed."""
 
 from collections.abc import Hashable
 
@@ -8,12 +8,16 @@ from avalanche_sd.errors import InputError
 from avalanche_sd.utils.free_memory import free_memory
 from avalanche_sd.utils.text import byte_size
 
-#: Each covariance lives beside the basis made from it, and the eigensolver needs further copies.
+#: The CPU needs room for each covariance and the basis built from it (``KEPT_COPIES``), and for the
+#: eigensolver's temporary copies of the largest one (``WORKING_COPIES``).
 KEPT_COPIES, WORKING_COPIES = 2, 5
 
 
 class Budget:
-    """With ``dense``, counts ``d x d`` numbers even for fewer than ``d`` rows."""
+    """Tracks the memory that the covariances need, and compares it with the free memory.
+
+    With ``dense``, each covariance counts as ``d x d``, even if it has fewer than ``d`` rows.
+    """
 
     def __init__(self, dense: bool = False) -> None:
         self._dense = dense
@@ -23,7 +27,10 @@ class Budget:
     def claim(
         self, layer: str, group: int | None, shape: tuple[int, int, int], device: torch.device
     ) -> None:
-        """Make room for all the rows so far, whose shape is ``[groups, n, d]``."""
+        """Account for a layer's covariance, and raise ``InputError`` if memory would run out.
+
+        ``shape`` is ``[groups, n, d]``, where ``n`` counts all the layer's rows so far.
+        """
         groups, rows, size = shape
         one = 8 * size * (size if self._dense else min(rows, size))
         if self._claims.get((layer, group)) == (groups, one):

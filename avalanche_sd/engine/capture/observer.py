@@ -1,4 +1,8 @@
-"""Sees operators rather than modules, so that no use of a weight can go round it."""
+"""Detects how a model uses its parameters and buffers in a forward pass.
+
+It intercepts torch functions, since module hooks would miss a weight that is used outside its
+module's ``forward``.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,35 +20,39 @@ from avalanche_sd.engine.layers.registered import Registered
 from avalanche_sd.utils.module_tree import modules_of, names_by_id
 from avalanche_sd.utils.nested import tensors_in
 
-# These borrow only the shape, dtype or device of every argument but the first, or of the first.
+# Functions that read only the shape, dtype or device of some arguments, which is not a use of their
+# values. The first set does so for all arguments but the first, and the second for the first.
 _BORROW_FROM_REST = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _BORROW_FROM_FIRST = {
     *(f"{fill}_like" for fill in ("zeros", "ones", "empty", "full")),
     *(f"new_{fill}" for fill in ("zeros", "ones", "empty", "full", "tensor")),
 }
-# These may hand back their argument, whose later use is then seen as usual.
+# Casts may return their argument itself. That is not a use, and later uses are still detected.
 _CASTS = {"to", "type", "type_as", "float", "double", "contiguous"}
-# These read values, though they return no tensor.
+# Functions that read a tensor's values although they return no tensor.
 _READERS = {"__setitem__", "item", "tolist", "numpy", "data_ptr"} | {
     f"__{kind}__" for kind in ("array", "bool", "float", "index", "int")
 }
 
 
 class Use(NamedTuple):
-    """One input that a layer's weight is about to meet."""
+    """One application of a layer's weight to an input, reported before it is computed."""
 
     layer: Layer
     input: Tensor
     bias: Tensor | None
-    #: The one group that meets it, if not all do.
+    #: The group that receives this input, or ``None`` if it is for all groups.
     group: int | None = None
-    #: The operator's further arguments.
+    #: The operator's arguments after the bias, such as a convolution's stride.
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = MappingProxyType({})
 
 
 class Observer(TorchFunctionMode):
-    """Hands each use of a layer to ``visit``, which returns the input that the layer is to get."""
+    """Calls ``visit`` for each use of one of ``layers``, and records all other uses of tensors.
+
+    ``visit`` returns the input that the layer is then applied to, so it can replace that input.
+    """
 
     def __init__(
         self, model: nn.Module, layers: Iterable[Layer], visit: Callable[[Use], Tensor]
@@ -53,15 +61,17 @@ class Observer(TorchFunctionMode):
         self._model, self._visit = model, visit
         self._layers = {id(layer.weight): layer for layer in layers}
         self._names = names_by_id(model)
-        #: The parameters of the registered layers whose modules are running.
+        #: By id, the parameters of registered layers whose modules are running. Their uses during
+        #: that call are expected, and are not added to ``others``.
         self._excused: Counter[int] = Counter()
-        #: Names of the parameters and buffers that were used in any other way.
+        #: Names of the parameters and buffers used other than as a layer's weight or bias.
         self.others: set[str] = set()
-        #: Names of the modules that were called.
+        #: Names of the modules that were called and have parameters of their own.
         self.called: set[str] = set()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Observe the forward passes that run inside this context."""
         with ExitStack() as hooks:
             for name, module in modules_of(self._model).items():
                 if module._parameters:
@@ -114,6 +124,7 @@ class Observer(TorchFunctionMode):
         return func(input, weight, bias, *args, **kwargs)
 
     def _attend(self, arguments: dict[str, Any]) -> Any:
+        """Report the input of each projection in a multi-head attention call, then run it."""
         unexplained = set(arguments)
         for input, weight, group in attention.projections_in(arguments):
             if layer := self._layer(attention.ATTEND, arguments[weight]):
@@ -150,6 +161,7 @@ class Observer(TorchFunctionMode):
         return self._visit(use)
 
     def _note(self, arguments: Any) -> None:
+        """Add the model's parameters and buffers among ``arguments`` to ``others``."""
         keys = map(id, tensors_in(arguments))
         self.others.update(
             self._names[key] for key in keys if key in self._names and not self._excused[key]
