@@ -1,1 +1,1 @@
-"""Makes optimizer steps obey constraints. It knows nothing of where they come from."""
+"""Applies constraints to optimizer steps, independently of the method that produced them."""

@@ -1,4 +1,4 @@
-"""Turns fresh LoRA adapters away from the remembered inputs; ``layers/adapters.py`` says why."""
+"""Prepares zero-initialised LoRA adapters. ``engine/layers/adapters.py`` explains why."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,7 +15,12 @@ from avalanche_sd.maths.linalg import to_cpu_float64
 def project_zero_init_lora(
     layers: Mapping[str, Layer], constraints: Mapping[str, Sequence[Constraint]]
 ) -> list[Tensor]:
-    """Returns the parameters that must be held still, since their adapter has nowhere to turn."""
+    """Project the protected directions out of ``A``, in each adapter whose ``B`` is zero.
+
+    This modifies ``A`` in place. If its basis spans all its inputs, nothing would be left of it, so
+    the adapter is skipped. Returns the parameters of ``B`` in those adapters, which the caller must
+    keep frozen.
+    """
     stuck = []
     for down, up in fresh_adapters_in({name: layers[name] for name in constraints}):
         bases = [constraint.basis for constraint in constraints[down.name]]
@@ -23,6 +28,6 @@ def project_zero_init_lora(
             stuck += up.parameters
             continue
         groups = zip(to_cpu_float64(down.join([down.weight])), bases, strict=True)
-        turned = torch.stack([rows - rows @ basis @ basis.T for rows, basis in groups])
-        down.weight.copy_(down.split(turned, like=[down.weight])[0])
+        projected = torch.stack([rows - rows @ basis @ basis.T for rows, basis in groups])
+        down.weight.copy_(down.split(projected, like=[down.weight])[0])
     return stuck

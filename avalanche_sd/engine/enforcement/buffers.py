@@ -1,4 +1,4 @@
-"""Holds buffers still. They change in a forward pass, where no optimizer has a say."""
+"""Freezes buffers. They change in the forward pass, so optimizer hooks cannot protect them."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -14,18 +14,24 @@ from avalanche_sd.utils.module_tree import joined, modules_of
 
 
 class FrozenBuffers:
-    """Norm layers stay in evaluation mode, and other modules get copies to write on.
+    """Installs forward hooks that keep buffers from changing.
 
-    Caches and integer tables are left to the watchdog: a module may rely on their growing, and
-    quantised weights are too large to copy in each call.
+    Norm layers are kept in evaluation mode. Other modules get a temporary copy of each buffer
+    during their call.
+
+    Non-persistent buffers and integer buffers with several elements are not frozen, and are only
+    checked by ``DriftDetector``: a module may rely on a cache growing, and quantised weights are
+    too large to copy in each call.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        #: For each module, the buffers that it gets copies of; none for a norm layer.
+        #: The hook handles, by module and names of the copied buffers. A norm layer's running
+        #: statistics are not copied.
         self._hooks: dict[tuple[nn.Module, tuple[str, ...]], list[RemovableHandle]] = {}
 
     def hold(self, names: Collection[str]) -> None:
+        """Freeze the buffers with these names, and unfreeze all others."""
         wanted: dict[nn.Module, list[str]] = defaultdict(list)
         for path, module in modules_of(self._model).items():
             for key, tensor in module._buffers.items():
@@ -46,14 +52,15 @@ class FrozenBuffers:
                 module.training = self._model.training
         if new := wanted - self._hooks.keys():
             self._hooks.update({(module, keys): _hook(module, keys) for module, keys in new})
-            torch.compiler.reset()  # a graph that is compiled already would skip the new hooks
+            torch.compiler.reset()  # an already compiled graph would skip the new hooks
 
 
 def _hook(module: nn.Module, keys: tuple[str, ...]) -> list[RemovableHandle]:
     originals: dict[str, Any] = {}
 
     def lend_copies(*_: Any) -> None:
-        if isinstance(module, NORMS):  # in a hook, because `model.train()` undoes a mere `eval()`
+        # Set the mode on every call, because `model.train()` would undo a single `eval()`.
+        if isinstance(module, NORMS):
             module.training = False
         for key in keys:
             original = originals.setdefault(key, module._buffers[key])

@@ -1,4 +1,7 @@
-"""Notices what no hook can prevent: changes that are made outside an attached optimizer's step."""
+"""Detects changes to protected tensors that are made outside an attached optimizer's step.
+
+No hook can prevent such changes, so they are reported with a warning.
+"""
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,15 +14,19 @@ from avalanche_sd.errors import ProjectionWarning, abridge
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.utils.module_tree import tensors_of
 
-#: Far above rounding, as a share of the tensor's own size.
+#: The relative change that counts as drift. It is far above floating-point noise.
 TOLERANCE = 1e-3
 STEPS_BETWEEN_CHECKS = 100
-#: Avalanche's heads unmask their new classes in this buffer.
+#: Avalanche's heads record their active classes in this buffer, so it is expected to change.
 _MEANT_TO_CHANGE = "active_units"
 
 
 class DriftDetector:
-    """Keeps each layer's output for one protected input, and two sums of each held tensor."""
+    """Compares a model with fingerprints taken when the detector was created.
+
+    A projected layer's fingerprint is its output for one random input from its hard-constrained
+    directions. A frozen tensor's fingerprint is its sum and its norm.
+    """
 
     def __init__(
         self,
@@ -36,11 +43,11 @@ class DriftDetector:
         self._marks = self._measure()
 
     def check(self) -> None:
-        """Name all that has moved since, once."""
+        """Warn about the layers and tensors that have drifted. Each is reported only once."""
         moved = []
         for key, (now, _) in self._measure().items():
             before, size = self._marks.get(key, (now, 0))
-            # A head may have grown.
+            # Compare only the outputs that both have, since a head may have grown.
             if (
                 now[..., : before.shape[-1]] - before[..., : now.shape[-1]]
             ).norm() > TOLERANCE * size:
@@ -57,12 +64,15 @@ class DriftDetector:
 
     @torch.no_grad()
     def _measure(self) -> dict[tuple[str, int], tuple[Tensor, float]]:
-        """By name and length, a mark and the size that its change is compared with."""
+        """Return each fingerprint, with the scale that its change is measured against.
+
+        The key holds the name and the size, so that a resized tensor is not compared.
+        """
         layers, tensors, marks = find_layers(self._model), tensors_of(self._model), {}
         for name, probe in self._probes.items():
             if (layer := layers.get(name)) is not None and layer.size == probe.shape[1]:
                 matrix = layer.join(layer.parameters).float()
-                # Not a matrix product, which autocast would round.
+                # Multiply and sum, since autocast would lower the precision of a matmul.
                 outputs = (matrix * probe.to(matrix)[:, None]).sum(-1).cpu()
                 marks[name, layer.size] = outputs, float(matrix.norm()) / layer.size**0.5
         for name in self._held:
@@ -74,10 +84,10 @@ class DriftDetector:
 
 
 class DriftCheckTimer:
-    """Calls a watchdog's ``check`` now and then while a model trains.
+    """Calls ``check`` every ``STEPS_BETWEEN_CHECKS`` optimizer steps.
 
-    A check would make the host wait for an accelerator, so there it takes a reason: a parameter's
-    version has risen between two steps.
+    On an accelerator a check forces a synchronisation. There it is skipped unless a watched
+    parameter was modified between two steps, which its version counter shows.
     """
 
     def __init__(self, check: Callable[[], None]) -> None:
@@ -95,15 +105,16 @@ class DriftCheckTimer:
         self._steps += 1
         self._last_version = self._version()
         if self._steps % STEPS_BETWEEN_CHECKS == 0:
-            if self._has_reason or all(part.is_cpu for part in self._parameters):
+            if self._has_reason or all(parameter.is_cpu for parameter in self._parameters):
                 self._check()
             self._has_reason = False
 
     def _version(self) -> int:
-        return sum(part._version for part in self._parameters)
+        return sum(parameter._version for parameter in self._parameters)
 
 
 def _protected_input(constraint: Constraint, generator: torch.Generator) -> Tensor:
+    """A random unit vector in the span of the hard directions, or zero if there are none."""
     weights = torch.randn(len(constraint.strengths), generator=generator, dtype=torch.float64)
     return nn.functional.normalize(
         constraint.basis @ (weights * (constraint.strengths == 1)), dim=0

@@ -1,4 +1,7 @@
-"""Finds, in a loss's graph, the linear layers whose whole gradient is one product ``δᵀ X``."""
+"""Searches an autograd graph for linear layers whose whole gradient is one product ``δᵀ X``.
+
+``X`` is the layer's input, and ``δ`` is the gradient with respect to its output.
+"""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -10,22 +13,25 @@ _SAVED_INPUT = {"MmBackward0": "self", "AddmmBackward0": "mat1"}
 
 
 class Product(NamedTuple):
+    """The autograd node of one ``F.linear`` call, and the parameters that it uses."""
+
     node: Any
     #: The weight, and the bias if the node adds one.
     parameters: list[Tensor]
 
     @property
     def inputs(self) -> Tensor:
+        """The input ``X`` that the node saved for the backward pass."""
         return getattr(self.node, f"_saved_{_SAVED_INPUT[self.node.name()]}")
 
     @property
     def slot(self) -> Any:
-        """Where autograd keeps ``inputs``."""
+        """The ``SavedTensor`` that holds ``inputs``, on which hooks can be registered."""
         return getattr(self.node, f"_raw_saved_{_SAVED_INPUT[self.node.name()]}")
 
 
 def sole_products(loss: Tensor) -> list[Product]:
-    """The products whose parameters reach the loss in no other way."""
+    """Return the ``F.linear`` calls whose parameters affect the loss through that call only."""
     uses: Counter[Any] = Counter()
     pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     while pending:

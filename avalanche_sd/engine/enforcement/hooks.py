@@ -1,11 +1,14 @@
-"""Hooks that stay with the model they were put on."""
+"""Module hooks that are not carried over into copies of a model."""
 
 from collections.abc import Callable
 from typing import Any
 
 
 class LocalHook:
-    """A hook that does nothing in copies of its module, such as a distillation teacher."""
+    """Wraps a hook so that it does nothing in a deep copy or pickle of its module.
+
+    A copy, such as a distillation teacher, would otherwise run hooks meant for the original.
+    """
 
     def __init__(self, function: Callable[..., Any] | None = None) -> None:
         self._function = function

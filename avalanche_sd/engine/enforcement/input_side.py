@@ -1,8 +1,9 @@
-"""The fast path for wide linear layers.
+"""The fast path for wide linear layers, which projects their inputs instead of their gradient.
 
-Their gradient is ``δᵀ X``, so the constrained gradient is ``δᵀ constrain(X)``: work on the few
-rows of a batch, not on the many rows of the weight. Autograd gets the constrained rows in place
-of those that it saved, and so forms that gradient at once.
+The weight's gradient is ``δᵀ X``, with ``X`` the input and ``δ`` the output's gradient. So the
+constrained gradient is ``δᵀ constrain(X)``, which is cheaper when the batch has fewer rows than the
+weight. Autograd is given the constrained input in place of the one that it saved, and so computes
+the constrained gradient directly.
 """
 
 from typing import Any
@@ -18,7 +19,7 @@ from avalanche_sd.utils.distributed import is_distributed
 
 
 class InputSide:
-    """Constrains one product's gradient in the next backward pass."""
+    """Makes the next backward pass compute the constrained gradient of one linear layer."""
 
     def __init__(self, product: Product, operator: Operator) -> None:
         self._parameters, self._has_bias = product.parameters, len(product.parameters) > 1
@@ -34,33 +35,41 @@ class InputSide:
 
     @staticmethod
     def suits(product: Product) -> bool:
+        """Whether the fast path is both correct and cheaper for this product."""
         weight = product.parameters[0]
-        # These would see the constrained gradient, where they expect the raw one.
+        # DDP and gradient hooks expect the raw gradient, and an existing `.grad` would be mixed
+        # with the constrained one.
         is_read = is_distributed() or any(
-            part.grad is not None or part._backward_hooks or part._post_accumulate_grad_hooks
-            for part in product.parameters
+            parameter.grad is not None
+            or parameter._backward_hooks
+            or parameter._post_accumulate_grad_hooks
+            for parameter in product.parameters
         )
         return (
             not is_read
             and weight.dtype in (torch.float32, torch.float64)
             and not rounds_products(weight.device)
-            and product.slot.unpack_hook is None  # activation checkpointing has one
+            and product.slot.unpack_hook is None  # activation checkpointing sets this hook
             and len(product.inputs) < len(weight)
         )
 
     def finish(self) -> bool:
-        """Whether the gradient is constrained. If not, it is the raw one."""
+        """Remove the hook after the backward pass, and return whether ``.grad`` is constrained.
+
+        If this returns ``False``, ``.grad`` holds the raw gradient, and the caller must project it.
+        """
         self._is_due = False
         self._hook.remove()
         if self._deltas is None:
             return False
-        gradients: list[Any] = [part.grad for part in self._parameters]
+        gradients: list[Any] = [parameter.grad for parameter in self._parameters]
         if all(map(TensorVersion.matches, self._versions, gradients)):
             return True
-        # More was added than the graph showed, as by a nested backward pass.
+        # Something else added to the gradient, such as a nested backward pass. Add back what the
+        # constraint removed, to recover the raw gradient.
         removed = self._deltas.T @ (self._rows - self._constrained)
-        for gradient, part in zip(gradients, removed.split(self._inputs.shape[1], 1), strict=True):
-            gradient.add_(part.view_as(gradient))
+        for gradient, piece in zip(gradients, removed.split(self._inputs.shape[1], 1), strict=True):
+            gradient.add_(piece.view_as(gradient))
         return False
 
     def _saved_inputs(self, _: None) -> Tensor:
@@ -72,6 +81,8 @@ class InputSide:
         if self._has_bias and deltas[0] is not None:
             results = (self._constrained[:, -1] @ deltas[0], *results[1:])
         self._versions = [
-            TensorVersion(part) for part in (results[-1], *results[:-2]) if part is not None
+            TensorVersion(gradient)
+            for gradient in (results[-1], *results[:-2])
+            if gradient is not None
         ]
         return results

@@ -1,4 +1,4 @@
-"""What may be assumed of an optimizer's step."""
+"""Inspects optimizers, to decide how their steps can be projected."""
 
 import warnings
 from typing import Any
@@ -13,9 +13,13 @@ _PASS_THROUGH = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_ligh
 
 
 def innermost(optimizer: Any, model: nn.Module) -> Optimizer:
-    """The optimizer that takes the step. Accelerate, Lightning, SAM and Lookahead wrap one."""
+    """Return the optimizer that actually takes the step, and check that it can be projected.
+
+    Accelerate, Lightning, SAM and Lookahead each wrap another optimizer. Wrappers other than those
+    of Accelerate and Lightning cause a warning, since they may change the weights themselves.
+    """
     kind, inside = type(optimizer), getattr(optimizer, "__dict__", {}).values()
-    inner = next((part for part in inside if isinstance(part, Optimizer)), None)
+    inner = next((value for value in inside if isinstance(value, Optimizer)), None)
     if inner is not None and not kind.__module__.startswith("torch."):
         if not kind.__module__.startswith(_PASS_THROUGH):
             warnings.warn(
@@ -32,7 +36,9 @@ def innermost(optimizer: Any, model: nn.Module) -> Optimizer:
             "Attach a torch.optim.Optimizer."
         )
     own = set(map(id, model.parameters()))
-    if not any(id(part) in own for group in optimizer.param_groups for part in group["params"]):
+    if not any(
+        id(parameter) in own for group in optimizer.param_groups for parameter in group["params"]
+    ):
         raise InputError(
             "The optimizer holds no parameter of the projector's model, so nothing would be "
             "protected. Build both from the same model, not from a copy."
@@ -41,12 +47,20 @@ def innermost(optimizer: Any, model: nn.Module) -> Optimizer:
 
 
 def is_predictable(optimizer: Optimizer) -> bool:
-    """Whether it leaves a parameter without a gradient alone, and steps only once in a call."""
+    """Whether the optimizer is known to skip parameters with no gradient and to update only once.
+
+    This holds for all optimizers in ``torch.optim`` except L-BFGS.
+    """
     return type(optimizer).__module__.startswith("torch.optim.") and type(optimizer) is not LBFGS
 
 
 def steps_along_gradient(optimizer: Optimizer, groups: list[Group]) -> bool:
-    # In different groups, a weight and its bias may move at different rates.
+    """Whether a layer's update is a multiple of its gradient, as it is under plain SGD.
+
+    If so, projecting the gradient also projects the update. ``groups`` holds the parameter group of
+    the layer's weight and, if it is trained, that of its bias.
+    """
+    # In different groups, a weight and its bias may have different learning rates.
     return (
         type(optimizer) is SGD
         and groups[0] is groups[-1]

@@ -1,4 +1,4 @@
-"""One layer under its constraint, applied to the gradient or to the finished step."""
+"""Applies one layer's constraints, either to its gradient or to the optimizer's update."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,13 @@ from avalanche_sd.maths.constraint import Constraint, Operator
 
 
 class ProjectedLayer:
-    """``moving``, in the methods below, is the layer's parameters or its weight alone."""
+    """A layer with its constraints, and the state needed to enforce them during a step.
+
+    Under plain SGD, ``project_gradient`` is called before the step. With other optimizers,
+    ``watch_step`` is called before the step and ``finish_step`` projects the update after it. The
+    argument ``moving`` lists the parameters that the step updates: the weight, and the bias if it
+    is trained.
+    """
 
     def __init__(self, layer: Layer, constraints: Sequence[Constraint]) -> None:
         self.layer = layer
@@ -24,16 +30,17 @@ class ProjectedLayer:
         self._projected: list[TensorVersion] = []
         self._before_step: list[tuple[Tensor, Tensor]] = []
         self._is_exact = all(each.is_hard and each.gain == 1 for each in constraints)
-        #: What rounding took from each parameter's last step.
+        #: For each parameter, the part of its last update that was lost to floating-point rounding.
         self._rounding_residual: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
 
     def is_for(self, layer: Layer, constraints: Sequence[Constraint]) -> bool:
+        """Whether this was built for the same parameter and constraint objects."""
         own = self.layer
         same = layer.module is own.module and layer.weight is own.weight and layer.bias is own.bias
         return same and constraints is self._constraints
 
     def expect(self, product: Product) -> bool:
-        """Have the next backward pass form the constrained gradient, if that is valid and cheap."""
+        """Use the fast path in the next backward pass if it applies. Returns whether it does."""
         layer = self.layer
         is_own = list(map(id, product.parameters)) == list(map(id, layer.parameters))
         suits = is_own and layer.groups == 1 and not layer.transposed and InputSide.suits(product)
@@ -41,7 +48,11 @@ class ProjectedLayer:
         return suits
 
     def project_gradient(self, moving: list[Tensor], final: bool) -> None:
-        """A soft constraint must act once, so it waits for the ``final`` gradient."""
+        """Constrain the gradients in place, unless they are constrained already.
+
+        Soft strengths and the gain must be applied exactly once. So until the gradients are
+        ``final``, only the hard directions are removed.
+        """
         gradients: list[Any] = [parameter.grad for parameter in moving]
         if self._projected and all(map(TensorVersion.matches, self._projected, gradients)):
             return
@@ -53,6 +64,7 @@ class ProjectedLayer:
         self._projected = [TensorVersion(gradient) for gradient in gradients if final]
 
     def watch_step(self, moving: list[Tensor]) -> None:
+        """Copy the parameters' values before the optimizer's step, for ``finish_step``."""
         self._before_step = [(parameter, parameter.clone()) for parameter in moving]
 
     def finish_step(self) -> None:
@@ -69,8 +81,12 @@ class ProjectedLayer:
         self._rounding_residual.clear()
 
     def _take(self, step: Tensor, parameter: Tensor, old: Tensor) -> None:
-        """Small steady steps, like weight decay's, round the same way each time, in protected
-        directions too. Where those must not move at all, the next step makes up for it."""
+        """Set ``parameter`` to ``old + step``, with compensated (Kahan) summation if needed.
+
+        Small steady updates, such as weight decay's, round the same way each time, so the error
+        builds up in protected directions too. If all constraints are hard and have a gain of 1, the
+        rounding error is kept and added to the next update. This overwrites ``step`` and ``old``.
+        """
         key = id(parameter), step.device, step.dtype
         if key in self._rounding_residual:
             step.add_(self._rounding_residual.pop(key))
@@ -82,12 +98,13 @@ class ProjectedLayer:
         return self.layer.split(operator(self.layer.join(parts)), like=parts)
 
     def _operator(self, moving: list[Tensor], whole: bool = True) -> Operator:
+        """Return the cached operator for these parameters; only its hard part unless ``whole``."""
         device, dtype = moving[0].device, torch.promote_types(moving[0].dtype, torch.float32)
-        bias_is_still = len(moving) < len(self.layer.parameters)
-        key = device, dtype, bias_is_still, whole
+        bias_is_frozen = len(moving) < len(self.layer.parameters)
+        key = device, dtype, bias_is_frozen, whole
         if key not in self._operators:
             constraints = self._constraints
-            if bias_is_still:
+            if bias_is_frozen:
                 constraints = [constraint.without_last_input() for constraint in constraints]
             if not whole:
                 constraints = [constraint.hard_part() for constraint in constraints]

@@ -1,17 +1,18 @@
-"""Tells whether a tensor is still what it was, without reading it from the device."""
+"""Detects changes to a tensor without reading its values, which would force a synchronisation."""
 
 from torch import Tensor
 
 
 class TensorVersion:
-    """Recognises a tensor as long as nothing has been written to it."""
+    """Records a tensor's memory address and version counter."""
 
     def __init__(self, tensor: Tensor) -> None:
-        # While this alias lives, autograd will not add into the memory, nor can it be reused.
+        # The alias keeps the memory from being reused, and autograd from accumulating into it.
         self._alias = tensor.detach()
         self._version = tensor._version
 
     def matches(self, tensor: Tensor | None) -> bool:
+        """Whether ``tensor`` has the recorded memory, and that has not been written to since."""
         return (
             tensor is not None
             and tensor.data_ptr() == self._alias.data_ptr()
