@@ -1,4 +1,4 @@
-"""TRGP's scaling inside a trust region, whose spaces are columns of one basis."""
+"""Applies TRGP's scaling matrices to the subspaces of the old tasks in a trust region."""
 
 from collections.abc import Sequence
 
@@ -9,19 +9,23 @@ from avalanche_sd.maths.bases import stack
 
 
 class Region:
-    """Related tasks share most columns, so rows are taken into their union and back only once.
+    """The subspaces ``S_j`` of the old tasks that one layer reuses, laid out for fast scaling.
+
+    Each subspace is a subset of the columns of the layer's basis, and related tasks share most of
+    their columns. So rows are projected onto the union of the columns once, rather than once for
+    each task.
 
     Args:
         bases: Each group's basis.
-        spaces: For each task, each group's columns.
-        like: Gives the device and the precision.
+        spaces: For each old task and each group, the indices of the task's columns in the basis.
+        like: A tensor with the device and dtype to compute in.
     """
 
     def __init__(
         self, bases: Sequence[Tensor], spaces: Sequence[Sequence[list[int]]], like: Tensor
     ) -> None:
         unions = [sorted(set().union(*group)) for group in zip(*spaces, strict=True)]
-        # A group with fewer columns than another fills up with this last one, which is zero.
+        # The index of an extra zero column, used to pad groups that have fewer columns than others.
         spare = max(map(len, unions))
         columns = stack([basis[:, union] for basis, union in zip(bases, unions, strict=True)])
         self._directions = torch.nn.functional.pad(columns, (0, 1)).mT.to(like).contiguous()
@@ -35,8 +39,8 @@ class Region:
             self._places.append(places.flatten().to(like.device))
 
     def scaled(self, rows: Tensor, offsets: Sequence[Tensor]) -> Tensor:
-        """``rows + Σ_j rows S_j offsets_j S_jᵀ``, for ``[groups, n, d]``."""
-        # With a direction in each row, picking a task's directions copies whole rows.
+        """Return ``rows + Σ_j rows S_j offsets_j S_jᵀ``, for rows of shape ``[groups, n, d]``."""
+        # Each direction gets a row, so that selecting a task's directions copies contiguous memory.
         coordinates = (self._directions @ rows.mT).flatten(0, 1)
         changes = torch.zeros_like(coordinates)
         for places, offset in zip(self._places, offsets, strict=True):

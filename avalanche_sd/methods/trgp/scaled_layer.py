@@ -1,4 +1,8 @@
-"""Makes one layer compute with ``W + Σ_j W S_j (Q_j - I) S_jᵀ``, and leaves its class alone."""
+"""Hooks that make a layer compute with TRGP's effective weight, ``W + Σ_j W S_j (Q_j - I) S_jᵀ``.
+
+``S_j`` is the subspace of an old task, and ``Q_j`` is its learned scaling matrix. Using hooks
+leaves the module's class unchanged.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,18 +18,24 @@ from avalanche_sd.methods.trgp.region import Region
 
 
 class Rescaling(NamedTuple):
+    """One layer's trust region and scaling matrices, for one task."""
+
     layer: Layer
     region: Region
     #: Each ``Q_j - I``, as ``[groups, k, k]``. Weight decay thus pulls ``Q_j`` to the identity.
     offsets: Sequence[Tensor]
 
     def effective_parameters(self) -> list[Tensor]:
+        """Return the scaled weight and bias, shaped like the layer's parameters."""
         layer = self.layer
         weight = self.region.scaled(layer.join(layer.parameters), self.offsets)
-        return [part.contiguous() for part in layer.split(weight, like=layer.parameters)]
+        return [tensor.contiguous() for tensor in layer.split(weight, like=layer.parameters)]
 
     def effective_inputs(self, inputs: Tensor) -> Tensor:
-        """What gives the same output under the plain weight. A bias's 1 is scaled too."""
+        """Scale the inputs instead, so that the unscaled parameters give the same output.
+
+        If the layer has a bias, the result has one more column: the bias's constant 1, scaled.
+        """
         if self.layer.bias is not None:
             inputs = nn.functional.pad(inputs, (0, 1), value=1.0)
         rows = inputs.reshape(1, -1, inputs.shape[-1])
@@ -34,9 +44,10 @@ class Rescaling(NamedTuple):
 
 @contextmanager
 def rescaled(rescaling: Rescaling) -> Iterator[None]:
-    """Rescales each call of the layer's module, so the weights may be stepped in between.
+    """Apply the scaling in each call of the layer's module, within this context.
 
-    A linear layer scales the rows of its input or those of its weight, whichever are fewer.
+    It is recomputed in each call, so the optimizer may update the weights in between. A plain
+    linear layer scales its input or its weight, whichever has fewer rows.
     """
     layer = rescaling.layer
     constants: list[Tensor] = []
@@ -65,7 +76,7 @@ def rescaled(rescaling: Rescaling) -> Iterator[None]:
 
 @contextmanager
 def substituted(layer: Layer, stand_ins: Sequence[Tensor]) -> Iterator[None]:
-    """During each call of its module, these take the place of the layer's weight and bias."""
+    """Use ``stand_ins`` as the layer's weight and bias in each call, within this context."""
     with _swapping(layer, lambda *_: _put(layer, stand_ins), lambda *_: None):
         yield
 
@@ -74,6 +85,8 @@ def substituted(layer: Layer, stand_ins: Sequence[Tensor]) -> Iterator[None]:
 def _swapping(
     layer: Layer, before: Callable[..., Any], after: Callable[..., Any]
 ) -> Iterator[None]:
+    """Hook ``before`` and ``after`` around each call, and restore the parameters after it."""
+
     def restore(*args: Any) -> Any:
         _put(layer, layer.parameters)
         return after(*args)
@@ -93,5 +106,6 @@ def _are_few(inputs: Tensor, layer: Layer) -> bool:
 
 
 def _put(layer: Layer, tensors: Sequence[Any]) -> None:
-    # Assignment takes only leaves, and `functional_call` would run the hooks again.
+    # Write to `_parameters` directly: attribute assignment accepts only an `nn.Parameter`, and
+    # `functional_call` would run the hooks again.
     layer.module._parameters.update(zip(layer.attributes, tensors, strict=True))
