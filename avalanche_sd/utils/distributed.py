@@ -1,4 +1,4 @@
-"""The processes that train one model together. Alone, each of these calls does nothing."""
+"""Collective operations for distributed training. In a single process they are no-ops."""
 
 import io
 from collections.abc import Iterator, Mapping
@@ -17,17 +17,23 @@ def is_distributed() -> bool:
 
 
 class Peers:
-    """The group of the model's ``DistributedDataParallel``, or else the default group.
+    """The processes that train one model together, and collective operations among them.
 
-    A device may stand in for a model on it. Every rank must make the same calls in the same order.
+    It uses the process group of the model's ``DistributedDataParallel``, or else the default group.
+    A device can be passed in place of a model. Every rank must make the same calls in the same
+    order.
+
+    Attributes:
+        rank: This process's rank in the group.
+        count: The number of processes, which is 1 outside distributed training.
     """
 
     def __init__(self, model: nn.Module | torch.device) -> None:
         self.rank, self.count = 0, 1
         if is_distributed():
             kind = nn.parallel.DistributedDataParallel
-            parts = model.modules() if isinstance(model, nn.Module) else ()
-            groups = (part.process_group for part in parts if isinstance(part, kind))
+            modules = model.modules() if isinstance(model, nn.Module) else ()
+            groups = (module.process_group for module in modules if isinstance(module, kind))
             self._group = next(groups, None) or dist.group.WORLD
             self.rank, self.count = dist.get_rank(self._group), dist.get_world_size(self._group)
             on_cpu = "gloo" in dist.get_backend(self._group)
@@ -35,10 +41,14 @@ class Peers:
             self._device = torch.device("cpu") if on_cpu else own
 
     def broadcast(self, rank: int, value: Any) -> Any:
-        """That rank's ``value``, of tensors and plain data. The others get it on the CPU."""
+        """Return the ``value`` of rank ``rank`` on every rank.
+
+        It may hold tensors and plain Python data. The other ranks receive the tensors on the CPU.
+        """
         if self.count == 1:
             return value
-        # PyTorch's own object collectives would unpickle, with a loader that Avalanche replaces.
+        # PyTorch's object collectives are avoided: they unpickle tensors with a loader that
+        # Avalanche replaces.
         file = io.BytesIO()
         if rank == self.rank:
             torch.save(value, file)
@@ -54,11 +64,14 @@ class Peers:
         return torch.load(io.BytesIO(content.cpu().numpy().data), "cpu", weights_only=True)
 
     def all_gather(self, value: Any) -> Iterator[Any]:
-        """Every rank's ``value``, one at a time. Read it to its end."""
+        """Yield every rank's ``value`` in rank order.
+
+        Each item is broadcast only when it is requested, so every rank must exhaust the iterator.
+        """
         return (self.broadcast(rank, value) for rank in range(self.count))
 
     def summed(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """By key, the sum of numbers or CPU tensors. A rank may lack a key."""
+        """Sum numbers or CPU tensors over all ranks, by key. A rank need not have every key."""
         totals: dict[str, Any] = {}
         for theirs in self.all_gather(dict(values)):
             for key, value in theirs.items():
@@ -67,17 +80,17 @@ class Peers:
 
     @torch.no_grad()
     def average(self, tensors: list[Tensor]) -> None:
-        """In place, with one message."""
+        """Average the tensors over all ranks in place, with a single all-reduce."""
         if self.count > 1 and tensors:
             flat = torch.cat([tensor.flatten().to(self._device) for tensor in tensors])
             dist.all_reduce(flat.div_(self.count), group=self._group)
-            parts = flat.split([tensor.numel() for tensor in tensors])
-            for tensor, part in zip(tensors, parts, strict=True):
-                tensor.copy_(part.view(tensor.shape))
+            means = flat.split([tensor.numel() for tensor in tensors])
+            for tensor, mean in zip(tensors, means, strict=True):
+                tensor.copy_(mean.view(tensor.shape))
 
     @torch.no_grad()
     def share_buffers(self, model: nn.Module) -> None:
-        """Take the first rank's running statistics now, as the next training step would."""
+        """Copy rank 0's buffers to all ranks, as DDP would at the next training forward pass."""
         if self.count > 1:
             own = dict(model.named_buffers())
             for name, first in self.broadcast(0, own).items():
@@ -86,7 +99,7 @@ class Peers:
 
     @contextmanager
     def fail_together(self) -> Iterator[None]:
-        """If the block fails on one rank, it fails on all, and none is left waiting."""
+        """Raise on every rank if the block raises on any, so that no rank hangs in a collective."""
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""How much memory this process can still take."""
+"""Finds out how much more memory this process can allocate."""
 
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -6,12 +6,16 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-#: Under each version of cgroups: the folder, the limit, and what cannot be reclaimed.
+#: For cgroups v2 and v1: the subfolder, the file with the limit, and the key in ``memory.stat`` of
+#: the memory that cannot be reclaimed.
 _FILES = [("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")]
 
 
 def free_memory() -> int:
-    """In bytes. A container or a Slurm job may be allowed far less than its machine has."""
+    """Return the available memory in bytes, within any cgroup limits.
+
+    A container or a Slurm job may be allowed far less than its machine has.
+    """
     room = [psutil.virtual_memory().available]
     with suppress(OSError):  # not Linux
         for line in _MEMBERSHIP.read_text().splitlines():
@@ -19,7 +23,9 @@ def free_memory() -> int:
             for level in (group, *group.parents):
                 for version, limit, key in _FILES:
                     folder = _GROUPS / version / level
-                    with suppress(OSError, ValueError):  # the other version, or "max"
+                    # The file is missing under the other cgroup version, and holds "max" if there
+                    # is no limit.
+                    with suppress(OSError, ValueError):
                         room.append(int((folder / limit).read_text()) - _used(folder, key))
     return min(room)
 

@@ -1,4 +1,7 @@
-"""Averages over ranks the gradients of parameters that ``DistributedDataParallel`` has not met."""
+"""Synchronises the gradients of parameters that ``DistributedDataParallel`` does not manage.
+
+These are parameters added after the model was wrapped, such as TRGP's scaling matrices.
+"""
 
 from collections.abc import Sequence
 
@@ -10,9 +13,11 @@ from avalanche_sd.utils.distributed import Peers
 
 
 class GradientAverager:
-    """Acts when a backward pass ends: after the wrapper's own messages, and before any clipping.
+    """All-reduces the gradients of ``parameters`` at the end of each backward pass.
 
-    ``triggers`` are parameters that get a gradient even on a rank where ``parameters`` get none.
+    That is after DDP's own all-reduces, and before any gradient clipping. Every rank must take
+    part, even one on which ``parameters`` get no gradient. So ``triggers`` should be parameters
+    that get a gradient on every rank.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""How the learning rate moves within a task, and which weights the task ends with."""
+"""Learning rate schedules within a task."""
 
 import math
 from typing import Annotated, Literal
@@ -11,16 +11,20 @@ LearningRate = Annotated[Real, Field(gt=0, le=1e30)]
 
 
 class Schedule(Settings):
+    """Settings for the learning rate schedule, and for which weights a task ends with."""
+
     schedule: Literal["constant", "cosine", "plateau", "steps"] = "constant"
-    #: Under ``steps``, the rate is multiplied by ``decay`` after each of these epochs.
+    #: Under ``steps``, the learning rate is multiplied by ``decay`` after each of these epochs.
     milestones: tuple[Count, ...] = (30, 60)
-    #: Epochs without a better validation loss, after which the rate is multiplied by ``decay``.
+    #: Under ``plateau``, the learning rate is multiplied by ``decay`` after this many epochs
+    #: without a better validation loss.
     patience: Count = 6
     decay: Annotated[Real, Field(gt=0, lt=1)] = 0.5
-    #: The task ends when the rate has decayed to less than this.
+    #: Under ``plateau``, the task ends once the learning rate has decayed below this.
     min_lr: Annotated[Real, Field(ge=0)] = 1e-5
+    #: Whether a task ends with the last epoch's weights, or those with the best validation loss.
     keep: Literal["last", "best"] = "last"
-    #: The rate of the optimizer's first group from the second task on, if it differs.
+    #: If set, the learning rate of the first parameter group from the second task on.
     later_lr: LearningRate | None = None
 
     @property
@@ -29,7 +33,7 @@ class Schedule(Settings):
 
 
 class Rate:
-    """The course of a schedule through one task."""
+    """The state of a learning rate schedule during one task. ``first`` is the initial value."""
 
     def __init__(self, schedule: Schedule, first: float) -> None:
         self._schedule, self._first = schedule, first
@@ -39,6 +43,7 @@ class Rate:
 
     @property
     def progress(self) -> tuple[float, float, int]:
+        """The state to checkpoint: the decay so far, the best loss and the patience used up."""
         return self._decayed, self._best_loss, self._epochs_waited
 
     @progress.setter
@@ -47,10 +52,15 @@ class Rate:
 
     @property
     def is_spent(self) -> bool:
+        """Whether the learning rate has decayed below ``min_lr``, so that the task should end."""
         return self._decayed < 1 and self._first * self._decayed < self._schedule.min_lr
 
     def factor(self, progress: float, epochs: int) -> float:
-        """The multiple of the first rate, after this share of the steps and this many epochs."""
+        """Return the factor by which to multiply the initial learning rate.
+
+        ``progress`` is the fraction of the task's steps done, and ``epochs`` counts finished
+        epochs.
+        """
         if self._schedule.schedule == "steps":
             return self._schedule.decay ** sum(epochs >= at for at in self._schedule.milestones)
         if self._schedule.schedule == "cosine":
@@ -58,7 +68,7 @@ class Rate:
         return self._decayed
 
     def observe(self, loss: float) -> bool:
-        """Take in an epoch's validation loss, and tell whether it is the best so far."""
+        """Record an epoch's validation loss, and return whether it is the best so far."""
         if loss < self._best_loss:
             self._best_loss, self._epochs_waited = loss, 0
             return True

@@ -1,15 +1,16 @@
-"""A model's parts by name, the same with and without wrappers such as ``torch.compile``."""
+"""Names a model's modules and tensors, ignoring wrappers such as ``torch.compile`` and DDP."""
 
 from collections.abc import Iterator
 
 from torch import Tensor, nn
 
 PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-#: Where compilation and activation checkpointing keep the module that they wrap.
+#: The attributes in which ``torch.compile`` and activation checkpointing keep the wrapped module.
 _INSIDES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
+    """Return the module inside any data-parallel, compilation or checkpointing wrappers."""
     for name in ("module",) if isinstance(module, PARALLEL) else _INSIDES:
         if (inner := module._modules.get(name)) is not None:
             return unwrapped(inner)
@@ -17,7 +18,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def modules_of(model: nn.Module) -> dict[str, nn.Module]:
-    """Parents before their children. Here and below, what is shared has its first name."""
+    """Return the unwrapped modules by name, parents first. A shared module has its first name."""
     found: dict[int, tuple[str, nn.Module]] = {}
 
     def visit(name: str, module: nn.Module) -> None:
@@ -32,7 +33,7 @@ def modules_of(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def every_name(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The parameters and buffers. A tied one comes once for each of its modules."""
+    """Yield the named parameters and buffers. A tied tensor appears once for each module."""
     for name, module in modules_of(model).items():
         for key, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
@@ -40,6 +41,7 @@ def every_name(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters and buffers by name. A tied tensor has its first name."""
     first: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in every_name(model):
         first.setdefault(id(tensor), (name, tensor))
@@ -52,6 +54,7 @@ def parameters_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def names_by_id(model: nn.Module) -> dict[int, str]:
+    """Map the ``id`` of each parameter and buffer to its name."""
     return {id(tensor): name for name, tensor in tensors_of(model).items()}
 
 
@@ -60,4 +63,5 @@ def joined(parent: str, child: str) -> str:
 
 
 def owner_of(name: str) -> str:
+    """Return the name of the module that owns the parameter or buffer ``name``."""
     return name.rpartition(".")[0]

@@ -1,4 +1,4 @@
-"""Tensors inside tuples, lists and dicts."""
+"""Finds and replaces tensors inside nested tuples, lists and dicts."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -22,11 +22,13 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any, kind: type) -> Any:
+    """Apply ``function`` to each instance of ``kind`` in ``value``. Mappings become dicts."""
     if isinstance(value, kind):
         return function(value)
     if isinstance(value, Mapping):
         return {key: map_leaves(function, item, kind) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        rebuild = getattr(value, "_make", type(value))  # named tuples take their items singly
+        # Named tuples are built from an iterable with `_make`.
+        rebuild = getattr(value, "_make", type(value))
         return rebuild(map_leaves(function, item, kind) for item in value)
     return value

@@ -1,4 +1,4 @@
-"""What training changes besides the weights, as tensors and plain data."""
+"""Saves and restores optimizer and random number generator state, as tensors and plain data."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ from avalanche_sd.utils.module_tree import names_by_id
 
 
 def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
-    """By parameter name, since the order depends on when heads were grown."""
+    """Return the optimizer's state, keyed by parameter name.
+
+    ``state_dict`` keys it by position, which depends on when the model's heads were added.
+    """
     stored, names = optimizer.state_dict(), _names(optimizer, model)
     return {
         "state": {names[index]: state for index, state in stored["state"].items()},
@@ -22,6 +25,7 @@ def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
 
 
 def restore_optimizer(optimizer: Optimizer, model: nn.Module, stored: dict[str, Any]) -> None:
+    """Load the state that ``optimizer_state`` returned."""
     indices = {name: index for index, name in enumerate(_names(optimizer, model))}
     groups = zip(optimizer.state_dict()["param_groups"], stored["groups"], strict=True)
     optimizer.load_state_dict(
@@ -33,6 +37,7 @@ def restore_optimizer(optimizer: Optimizer, model: nn.Module, stored: dict[str, 
 
 
 def generator_states(device: torch.device) -> dict[str, Tensor]:
+    """Return the states of torch's random number generators for the CPU and for ``device``."""
     states = {"cpu": torch.get_rng_state()}
     if device.type != "cpu":
         states[device.type] = torch.get_device_module(device).get_rng_state(device)
