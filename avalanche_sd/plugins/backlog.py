@@ -1,4 +1,8 @@
-"""When to rebuild the bases. An online stream's experiences are too small to be tasks."""
+"""Decides when the projection plugin rebuilds its bases.
+
+By default that is after each experience. The experiences of an online stream are too small to be
+treated as tasks, so they are collected until a task boundary or a number of examples is reached.
+"""
 
 import warnings
 from typing import Any
@@ -8,7 +12,7 @@ from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 from avalanche_sd.errors import ProjectionWarning
 from avalanche_sd.utils.settings import Count, Settings
 
-#: Examples between rebuilds, on a stream that hides its task boundaries.
+#: The default number of examples between rebuilds, on a stream that hides its task boundaries.
 DEFAULT_INTERVAL = 1000
 
 
@@ -35,15 +39,17 @@ class Backlog:
         self.datasets, self._examples = [], 0
 
     def is_due_before(self, experience: Any) -> bool:
+        """Whether to rebuild before this experience, because it starts a new online task."""
         return bool(self.datasets) and is_online(experience) and starts_task(experience)
 
     def is_due_after(self, experience: Any) -> bool:
+        """Whether to rebuild after this experience, which must have been added already."""
         if self._interval is not None and self._examples >= self._interval:
             return True
         if not is_online(experience):
             return self._interval is None
         if experience.access_task_boundaries:
-            # Avalanche does not mark the last one if the task divides evenly.
+            # Avalanche does not set `is_last_subexp` if the task divides evenly into experiences.
             is_last = self._since_boundary == experience.sub_stream_length
             return is_last or experience.is_last_subexp
         if self._interval is None and not self._has_warned:
@@ -63,7 +69,7 @@ def is_online(experience: Any) -> bool:
 
 
 def starts_task(experience: Any) -> bool:
-    """As far as the stream lets a strategy know."""
+    """Whether the experience starts a task. False on online streams that hide their boundaries."""
     if not is_online(experience):
         return True
     return experience.access_task_boundaries and experience.is_first_subexp

@@ -10,10 +10,11 @@ from avalanche_sd.utils.distributed import Peers, is_distributed
 
 
 class DistributedPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
-    """Averages gradients over the ranks of the default process group, if there is one.
+    """Trains with ``DistributedDataParallel`` if the default process group is initialised.
 
-    Heads grow between experiences, so each gets a new wrapper. It stands in for the model only
-    during a training forward pass, and so checkpoints and other plugins see the plain model.
+    Heads grow between experiences, so the model is wrapped again for each experience. The wrapper
+    replaces ``strategy.model`` only during a training forward pass, so checkpoints and other
+    plugins see the plain model.
     """
 
     def __init__(self) -> None:
@@ -22,7 +23,7 @@ class DistributedPlugin(SupervisedPlugin, supports_distributed=True):  # type: i
 
     def before_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self._step_aside(strategy)  # in case a forward pass was interrupted
-        # First, so that the ranks agree on new heads before any other plugin reads them.
+        # Run first, so that new heads are synchronised across ranks before other plugins read them.
         strategy.plugins = [self, *(plugin for plugin in strategy.plugins if plugin is not self)]
 
     def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
@@ -43,5 +44,6 @@ class DistributedPlugin(SupervisedPlugin, supports_distributed=True):  # type: i
         self._wrapper = None
 
     def _step_aside(self, strategy: SupervisedTemplate) -> None:
+        """Put the unwrapped model back into the strategy."""
         if self._wrapper is not None:
             strategy.model = self._wrapper.module

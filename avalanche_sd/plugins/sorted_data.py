@@ -1,4 +1,8 @@
-"""Avalanche sorts test data by class, which batch statistics cannot bear."""
+"""Warns about evaluating with batch statistics on data that is sorted by class.
+
+Avalanche sorts test data by class. Most batches then hold a single class, so their statistics
+differ from those seen in training and accuracy drops.
+"""
 
 import warnings
 from itertools import pairwise
@@ -11,7 +15,7 @@ from avalanche_sd.errors import ProjectionWarning
 
 
 def warn_if_sorted(strategy: SupervisedTemplate) -> bool:
-    """Whether there was cause to."""
+    """Warn if the data is sorted and the model uses batch statistics. Return whether it warned."""
     if not uses_batch_statistics(strategy.model):
         return False
     targets = list(getattr(strategy.adapted_dataset, "targets", ()))
@@ -28,6 +32,7 @@ def warn_if_sorted(strategy: SupervisedTemplate) -> bool:
 
 
 def _is_sorted_by_class(targets: list[Any]) -> bool:
+    """Whether there are several classes, each in one run, averaging two examples or more."""
     labels = [int(target) for target in targets]
     changes = sum(before != after for before, after in pairwise(labels))
     return 0 < changes < len(set(labels)) <= len(labels) / 2
