@@ -1,4 +1,7 @@
-"""From what went wrong to a short message and an exit status. It does not import torch."""
+"""Converts a command's exceptions into a short message and an exit status.
+
+This module does not import torch.
+"""
 
 import signal
 import sys
@@ -16,10 +19,15 @@ class IncompleteError(Exception):
 
 
 class _Terminated(KeyboardInterrupt):
-    pass
+    """Raised on SIGTERM, so that it is handled like Ctrl-C."""
 
 
 def exit_status(action: Callable[[], object]) -> int:
+    """Run ``action``, print any expected error on stderr, and return the exit status.
+
+    The status is 0 on success, 1 for a failed run, 2 for bad input, 130 for Ctrl-C and 143 for
+    SIGTERM. Unexpected exceptions propagate.
+    """
     try:
         with warnings.catch_warnings(), _unwinding_on_sigterm():
             warnings.filterwarnings("ignore", "no QP solver found")  # only GEM needs one
@@ -40,10 +48,12 @@ def exit_status(action: Callable[[], object]) -> int:
 
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
+    """Raise ``_Terminated`` on SIGTERM within this context, so that cleanup code runs."""
+
     def terminate(*_: Any) -> None:
         raise _Terminated
 
-    # A scheduler's own handler must stay, or it could not requeue the job.
+    # Leave an existing handler in place, since a job scheduler needs its own to requeue the job.
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
         yield

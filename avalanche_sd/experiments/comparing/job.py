@@ -9,17 +9,20 @@ from avalanche_sd.experiments.running.folder import RunFolder
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """A run's name, config, output folder and data folder."""
+
     name: str
     config: Config
     folder: RunFolder
     data: Path | None
 
     def arguments(self, device: str) -> list[str]:
-        """What a worker takes."""
+        """Return the arguments of ``worker.train``, as strings for a command line."""
         data = str(self.data.absolute()) if self.data else ""
         return [str(self.folder.path.absolute()), data, device]
 
     def outcome(self) -> str:
+        """Summarise the ended run in one line: its scores, or the last line of its log."""
         if (results := self.folder.load_results()) is not None:
             return f"ACC {results['acc']:.1f}, BWT {results['bwt']:z.1f}"
         log = self.folder.log_file

@@ -1,4 +1,7 @@
-"""Runs as a Slurm job array, through submitit. A pre-empted or timed-out job is requeued."""
+"""Runs a comparison as a Slurm job array, through submitit.
+
+A job that is pre-empted or times out is requeued.
+"""
 
 import getpass
 import shutil
@@ -21,7 +24,7 @@ ARRAY_SIZE = 1000
 
 
 def executor(out: Path, settings: dict[str, Any], at_once: int | None) -> Any:
-    """Checks the settings, and writes nothing."""
+    """Check the Slurm settings and return a submitit executor, without writing any files."""
     try:
         import submitit
     except ImportError:
@@ -38,7 +41,10 @@ def executor(out: Path, settings: dict[str, Any], at_once: int | None) -> Any:
 
 
 def run_all(jobs: Sequence[Job], executor: Any, devices: Sequence[str]) -> Iterator[Job]:
-    """Yields each job when it has left the queue. One that is there already is waited for."""
+    """Submit the jobs, and yield each one once it has left the queue.
+
+    A job that is still queued from an earlier invocation is waited for, not submitted again.
+    """
     if not jobs:
         return
     queue = _queue() or set()
@@ -58,6 +64,8 @@ def run_all(jobs: Sequence[Job], executor: Any, devices: Sequence[str]) -> Itera
 
 
 class _Training:
+    """The callable that submitit runs on a node. It trains one run and appends to its log."""
+
     def __call__(self, arguments: list[str]) -> None:
         file = Path(arguments[0], "log.txt")
         with file.open("a", 1, "utf-8") as log, redirect_stdout(log), redirect_stderr(log):
@@ -68,7 +76,7 @@ class _Training:
                 raise
 
     def checkpoint(self, arguments: list[str]) -> Any:
-        """Submitit requeues what this returns. The run's own checkpoints do the rest."""
+        """Tell submitit to requeue the same call. The run resumes from its own checkpoints."""
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(self, arguments)
@@ -87,7 +95,11 @@ def _submit(jobs: Sequence[Job], executor: Any, device: str) -> list[str]:
 
 
 def _queue() -> set[str] | None:
-    """``None`` if Slurm does not answer. Submitit asks sacct, which needs an accounting server."""
+    """Return the ids of the user's pending and running jobs, or ``None`` if ``squeue`` fails.
+
+    Submitit's own status query is not used, since it calls ``sacct``, which needs an accounting
+    server.
+    """
     command = ["squeue", "--noheader", "--array", "--format=%i", f"--user={getpass.getuser()}"]
     answer = subprocess.run(command, capture_output=True, text=True)
     return None if answer.returncode else set(answer.stdout.split())
@@ -98,4 +110,5 @@ def _number_file(job: Job) -> Path:
 
 
 def _number_of(job: Job) -> str:
+    """Return the Slurm id that the job was last submitted under, or an empty string."""
     return _number_file(job).read_text() if _number_file(job).exists() else ""

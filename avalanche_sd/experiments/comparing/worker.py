@@ -10,6 +10,7 @@ from avalanche_sd.experiments.running.launch import launch
 
 
 def train(folder: str, data: str, device: str) -> int:
+    """Train the run in ``folder`` and return its exit status. Empty strings select defaults."""
     out, source = Path(folder), Path(data) if data else None
     return exit_status(lambda: launch(str(out / "run.yaml"), [], source, out, device or None))
 
@@ -20,6 +21,9 @@ def main() -> None:
 
 
 def _die_with_parent() -> None:
-    """The parent holds this pipe open. Left alive, a worker would keep its folder locked."""
+    """Exit when the parent process ends, which closes the pipe on stdin.
+
+    An orphaned worker would keep its run folder locked.
+    """
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)

@@ -1,4 +1,4 @@
-"""The ``report`` command: from results files to tables and figures."""
+"""The ``report`` command, which turns results files into tables and figures."""
 
 import shlex
 from collections.abc import Sequence
@@ -14,7 +14,11 @@ from avalanche_sd.utils import atomic_files
 def report(
     folder: Path, out: Path | None = None, base: str | None = None, files: Sequence[Path] = ()
 ) -> None:
-    """Report ``files``, or else all results under ``folder``."""
+    """Print the tables, and write them with the figures to ``out``.
+
+    It reports on ``files`` if given, or else on all results under ``folder``. ``out`` defaults to
+    ``folder/report``.
+    """
     benchmarks = benchmarks_in(files or find_results(folder), base)
     tables, out = [table_of(benchmark) for benchmark in benchmarks], out or folder / "report"
     print(f"\n{formats.terminal(tables)}\n", flush=True)

@@ -1,4 +1,7 @@
-"""Tables as text. Whatever a user has named stays mere text in each format."""
+"""Renders tables for the terminal, and as Markdown, LaTeX and CSV.
+
+Names chosen by users are escaped, so that no format interprets them as markup or formulas.
+"""
 
 import csv
 import io
@@ -10,11 +13,12 @@ from tabulate import tabulate
 
 from avalanche_sd.experiments.reports.tables import Cell, Number, Table
 
-#: The terminal gets these in a table of their own, so that both fit a window.
+#: In the terminal these columns form a second table, so that the rows fit the window.
 _COSTS = ("Old data", "Validation", "Seconds", "Peak MB", "State MB")
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{character: f"{{{character}}}" for character in "[]*"},  # which a preceding \\ would take
+    # In braces, since a preceding \\ would read these as its arguments.
+    **{character: f"{{{character}}}" for character in "[]*"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -26,6 +30,7 @@ _LATEX = {
 
 
 def printable(text: str) -> str:
+    """Replace control characters and other unprintable characters by spaces."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
@@ -43,7 +48,8 @@ def terminal(tables: Sequence[Table]) -> str:
 def markdown(tables: Sequence[Table]) -> str:
     def escape(text: str) -> str:
         text = re.sub(r"[\\`*_\[\]<>|&~$#!]", r"\\\g<0>", printable(text))
-        return re.sub(r"(?<=www)\.|:(?=\S)|@", r"\\\g<0>", text)  # links and emoji
+        # Keep URLs, addresses and emoji codes from being rendered as such.
+        return re.sub(r"(?<=www)\.|:(?=\S)|@", r"\\\g<0>", text)
 
     parts = []
     for table in tables:
@@ -75,7 +81,8 @@ def latex(tables: Sequence[Table]) -> str:
 
 
 def comma_separated(tables: Sequence[Table]) -> str:
-    def inert(text: str) -> str:  # a spreadsheet would compute a cell that starts like a formula
+    # Prefix a quote to text that a spreadsheet would evaluate as a formula.
+    def inert(text: str) -> str:
         return re.sub(r"^(?=\s*[=+\-@])", "'", printable(text))
 
     records = []

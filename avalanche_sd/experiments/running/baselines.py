@@ -1,4 +1,4 @@
-"""Avalanche's baselines, mended where they need it, and each able to resume."""
+"""Avalanche's baseline methods, with bug fixes and support for resuming from a checkpoint."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,13 +17,16 @@ from avalanche_sd.utils.nested import map_leaves, map_tensors
 
 
 class Baseline:
-    """By default it stores nothing, and resumes by ending each finished task once more.
+    """A mixin that lets an Avalanche plugin or strategy resume from a checkpoint.
 
-    That gives the same memory of examples, since each task's end has a seed of its own.
+    A subclass can list the attributes to save in ``stored``. If it lists none, its state is rebuilt
+    by running the end-of-task callback again for each finished task. That selects the same replay
+    examples, because the random number generators are reseeded at the end of each task.
     """
 
-    #: The attributes that depend on earlier weights, and so must be stored.
+    #: The attributes that depend on earlier weights, and so must be saved rather than rebuilt.
     stored: tuple[str, ...] = ()
+    #: Whether a run can resume at an epoch within a task, and not only at the start of a task.
     resumes_within_a_task = True
 
     def state_dict(self) -> dict[str, Any]:
@@ -33,7 +36,10 @@ class Baseline:
     def restore(
         self, state: dict[str, Any], strategy: SupervisedTemplate, endings: Iterable[None]
     ) -> None:
-        """``endings`` puts the strategy at the end of each finished task in turn."""
+        """Load the saved attributes, or rebuild the state if there are none.
+
+        Each iteration of ``endings`` sets the strategy up as at the end of the next finished task.
+        """
 
         def wrap(tensor: torch.Tensor) -> ParamData:
             return ParamData("", device=strategy.device, init_tensor=tensor.to(strategy.device))
@@ -44,6 +50,7 @@ class Baseline:
             self.end_again(strategy)
 
     def end_again(self, strategy: SupervisedTemplate) -> None:
+        """Repeat what the method does with the data of a finished task."""
         self.after_training_exp(strategy)  # type: ignore[attr-defined]
 
 
@@ -56,7 +63,11 @@ class MAS(Baseline, plugins.MASPlugin):
 
 
 class SI(Baseline, plugins.SynapticIntelligencePlugin):
-    """On the CPU Avalanche's snapshots are the live weights, so that it does nothing."""
+    """Synaptic Intelligence, with two fixes to Avalanche's plugin.
+
+    On the CPU its snapshots share memory with the live weights, so that the penalty is always zero;
+    here they are cloned. It also fails on parameters that have no gradient.
+    """
 
     stored = ("ewc_data", "syn_data")
     resumes_within_a_task = False
@@ -76,7 +87,7 @@ class SI(Baseline, plugins.SynapticIntelligencePlugin):
     def restore(
         self, state: dict[str, Any], strategy: SupervisedTemplate, endings: Iterable[None]
     ) -> None:
-        def wrap(tensor: torch.Tensor) -> ParamData:  # it keeps all on the CPU
+        def wrap(tensor: torch.Tensor) -> ParamData:  # SI keeps its state on the CPU
             return ParamData("", init_tensor=tensor)
 
         self.ewc_data, self.syn_data = (map_tensors(wrap, state[name]) for name in self.stored)
@@ -91,10 +102,11 @@ class Replay(Baseline, plugins.ReplayPlugin):
 
 
 class AGEM(Baseline, plugins.AGEMPlugin):
-    resumes_within_a_task = False  # its place in an endless loader cannot be stored
+    resumes_within_a_task = False  # the position in its endless data loader cannot be saved
 
     def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        self.sample_size: int = max(self.sample_size, len(self.buffers) + 1)  # one for each task
+        # Avalanche divides the sample among the tasks, so it needs at least one example for each.
+        self.sample_size: int = max(self.sample_size, len(self.buffers) + 1)
         super().after_training_exp(strategy, **kwargs)
 
 
@@ -109,6 +121,8 @@ class GEM(Baseline, plugins.GEMPlugin):
 
 
 class AllSoFar(Baseline, Cumulative):
+    """Avalanche's ``Cumulative``, which trains on the data of all tasks so far."""
+
     def end_again(self, strategy: SupervisedTemplate) -> None:
         self.train_dataset_adaptation()
 
@@ -118,6 +132,7 @@ _PLUGINS |= {"agem": AGEM, "gem": GEM}
 
 
 def build_baseline(method: MethodConfig, arguments: dict[str, Any]) -> SupervisedTemplate:
+    """Build the strategy for a baseline. ``arguments`` go to the strategy's constructor."""
     settings = method.model_dump(exclude={"name"})
     if method.name == "cumulative":
         return AllSoFar(**arguments)
@@ -126,8 +141,9 @@ def build_baseline(method: MethodConfig, arguments: dict[str, Any]) -> Supervise
 
 
 def baseline_of(strategy: SupervisedTemplate) -> Baseline | None:
+    """Return the strategy or its plugin, whichever is a ``Baseline``, or else ``None``."""
     return next(
-        (part for part in (strategy, *strategy.plugins) if isinstance(part, Baseline)), None
+        (each for each in (strategy, *strategy.plugins) if isinstance(each, Baseline)), None
     )
 
 
@@ -138,12 +154,19 @@ def _make_copies(snapshots: dict[str, ParamData]) -> None:
 
 @contextmanager
 def _zeros_for_missing_gradients(model: nn.Module) -> Iterator[None]:
-    """Other tasks' heads have none, on which Avalanche's SI fails."""
-    idle = [part for part in model.parameters() if part.requires_grad and part.grad is None]
-    for part in idle:
-        part.grad = torch.zeros_like(part)
+    """Temporarily give zero gradients to the trainable parameters that have none.
+
+    The heads of other tasks get no gradient, and Avalanche's SI fails on that.
+    """
+    idle = [
+        parameter
+        for parameter in model.parameters()
+        if parameter.requires_grad and parameter.grad is None
+    ]
+    for parameter in idle:
+        parameter.grad = torch.zeros_like(parameter)
     try:
         yield
     finally:
-        for part in idle:
-            part.grad = None
+        for parameter in idle:
+            parameter.grad = None

@@ -1,4 +1,4 @@
-"""A run's TensorBoard events."""
+"""Writes a run's metrics and hyperparameters for TensorBoard."""
 
 import json
 from collections import ChainMap
@@ -16,7 +16,7 @@ from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.running import torchrun
 from avalanche_sd.metrics.dimensions import tag
 
-#: By name, the steps and the values.
+#: For each metric name, its steps and its values.
 Curves = dict[str, tuple[list[int], list[float]]]
 
 _SUFFIX = ".avalanche-sd"
@@ -28,7 +28,7 @@ _SPACES = {
     "R_hat": "Protected part of R",
     "free": "Share of directions still free",
 }
-#: The "Custom Scalars" tab, which draws several curves in one chart.
+#: The layout of the "Custom Scalars" tab, which draws several curves in one chart.
 _LAYOUT = {
     "Accuracy, by tasks trained": {
         "ACC": ["Multiline", ["accuracy/ACC"]],
@@ -42,7 +42,11 @@ _LAYOUT = {
 
 
 class Charts:
-    """The events are written anew from the curves on each resume, so none is broken or doubled."""
+    """Manages a run's TensorBoard event file.
+
+    The curves are saved in checkpoints, and the file is rewritten from them on each resume. An
+    interrupted run therefore leaves no gaps or duplicate points.
+    """
 
     def __init__(self, folder: Path, config: Config, evaluator: EvaluationPlugin) -> None:
         self._folder, self._config, self._evaluator = folder, config, evaluator
@@ -56,6 +60,7 @@ class Charts:
         self._evaluator.all_metric_results.update(curves)
 
     def open(self) -> None:
+        """Start a new event file with the curves so far, and log to it. Only rank 0 does so."""
         if torchrun.rank():
             return
         self.close()
@@ -80,6 +85,7 @@ class Charts:
 
 
 def hyperparameters(config: Config) -> dict[str, Any]:
+    """Flatten the config into the numbers and strings that the HParams tab accepts."""
     flat = documents.flatten(config.model_dump(mode="json", exclude={"version"}))
     return {"method": config.method.variant} | {
         key: value if isinstance(value, int | float | str) else json.dumps(value)
@@ -88,7 +94,7 @@ def hyperparameters(config: Config) -> dict[str, Any]:
 
 
 def describe_comparison(folder: Path, configs: Sequence[Config]) -> None:
-    """Gives the HParams tab the columns that tell these runs apart, and the two scores."""
+    """Set the HParams tab's columns to the settings that differ between runs, ACC and BWT."""
     runs = [hyperparameters(config) for config in configs]
     columns = {"method": "", "seed": 0}
     for key, value in ChainMap(*runs).items():

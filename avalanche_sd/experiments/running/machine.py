@@ -1,4 +1,4 @@
-"""The device, the allocator, and a record of what a run ran on."""
+"""Chooses the device, tunes the memory allocator, and describes the hardware and software."""
 
 import ctypes
 import platform
@@ -34,16 +34,17 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def choose_devices(names: Sequence[str]) -> list[torch.device]:
-    """Where ``cuda``, as by default, stands for all GPUs."""
+    """Return the named devices, or the default one. A bare ``cuda`` expands to all GPUs."""
     every_gpu = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     chosen = [choose_device(name) for name in names] or [choose_device(None)]
     return [each for one in chosen for each in (every_gpu if str(one) == "cuda" else [one])]
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing each step's activations back to the kernel, at a quarter of its time.
+    """Stop glibc from returning freed memory to the kernel.
 
-    This changes the whole process, so it is for commands and not for the library.
+    Otherwise each training step has to map the memory for its activations again, which can take a
+    quarter of its time. This affects the whole process, so only the command line calls it.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -52,17 +53,18 @@ def keep_freed_memory() -> None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes: on a GPU that of its tensors, and otherwise that of the whole process."""
+    """Return the peak memory in bytes: of the tensors on CUDA, and otherwise of the process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     status = Path("/proc/self/status")
     if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
-        return 1024 * int(peak[1])  # getrusage would count the peak of the parent too
+        return 1024 * int(peak[1])  # getrusage would include the parent process's peak
     usage = psutil.Process().memory_info()
     return getattr(usage, "peak_wset", usage.rss)
 
 
 def describe(device: torch.device) -> dict[str, Any]:
+    """Return the hardware and library versions, to be recorded with a run's results."""
     libraries = ("avalanche-lib", "torch", "torchvision", "numpy")
     return {
         "device": str(device),

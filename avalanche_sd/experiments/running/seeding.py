@@ -1,4 +1,4 @@
-"""A seed for each stage of a run, so that a resumed one draws what an unbroken one would."""
+"""Seeds each stage of a run, so that a resumed run draws the same random numbers as a full one."""
 
 import random
 from typing import Any
@@ -10,11 +10,16 @@ from avalanche.training.templates import SupervisedTemplate
 
 from avalanche_sd.experiments.running import torchrun
 
+#: Stands for the end of a task, in place of an epoch number.
 _END = 2**31
 
 
 class Seeding(SupervisedPlugin):
-    """Within a task torch's generators run on, and an epoch's checkpoint holds them."""
+    """Reseeds the random number generators from the run's seed, the stage and the rank.
+
+    All generators are reseeded at the start and end of each task, and those of Python and NumPy
+    before each epoch too. Torch's are not, since the epoch checkpoints save their state.
+    """
 
     def __init__(self, seed: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Joins the processes that ``torchrun`` has started. Only the first speaks and writes."""
+"""Support for runs launched by ``torchrun``. Only rank 0 prints and writes files."""
 
 import io
 import os
@@ -15,7 +15,8 @@ from avalanche_sd.utils.distributed import is_distributed
 
 
 def processes() -> int:
-    # Some clusters set WORLD_SIZE for every job.
+    """Return the number of processes that torchrun started, or 1 without torchrun."""
+    # WORLD_SIZE alone does not imply torchrun, since some clusters set it for every job.
     return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
 
 
@@ -24,9 +25,14 @@ def rank() -> int:
 
 
 def check_batch_size(config: Config) -> None:
-    """The ranks share each batch, so that a config means the same on any number of them."""
+    """Raise ``InputError`` unless the batch size can be divided among the processes.
+
+    ``train.batch_size`` is the global batch size, so that a config means the same on any number of
+    processes.
+    """
     size, count = config.train.batch_size, processes()
-    least = count if config.model.name == "mlp" else 2 * count  # for BatchNorm
+    # BatchNorm needs at least two examples on each rank.
+    least = count if config.model.name == "mlp" else 2 * count
     if count > 1 and (size % count or size < least):
         raise InputError(
             f"train.batch_size: {count} processes share each batch, so it should be a multiple "
@@ -36,13 +42,17 @@ def check_batch_size(config: Config) -> None:
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[torch.device]:
-    """Gives this process's own device."""
+    """Join the process group if under torchrun, and yield the device for this process.
+
+    Within the context, the output of all ranks but rank 0 is discarded.
+    """
     with ExitStack() as stack:
         if processes() > 1:
             if device.type == "cuda":
                 device = _own_gpu(device)
                 torch.cuda.set_device(device)
-            import_module("avalanche")  # which fails on all ranks but the first, once they exist
+            # Import Avalanche first: once the process group exists, that fails on all ranks but 0.
+            import_module("avalanche")
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
             stack.callback(dist.destroy_process_group)
         if rank():
