@@ -173,6 +173,15 @@ def test_images_are_set_upright(kind, orientation, corner, root):
     assert (second[0] == first[0]) == (orientation < 5)  # the first row is still a row
 
 
+def test_an_image_is_set_upright_even_if_another_exif_tag_is_damaged(root):
+    stored, exif = Image.new("L", (8, 8)), Image.Exif()
+    stored.putpixel((0, 0), 255)
+    exif[0x0112], exif[0x010F] = 6, "maker"
+    # The maker's text is relabelled as XResolution, a number, so Pillow cannot write it back.
+    damaged = exif.tobytes().replace(b"\x01\x0f\x00\x02", b"\x01\x1a\x00\x02")
+    assert loaded(encoded(stored, "PNG", exif=damaged), "x.png", root)[0, 7, 0] == 255
+
+
 def link_to_nothing(path):
     path.symlink_to("nowhere")
 

@@ -2,27 +2,17 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import Image, ImageOps
 
 from avalanche_sd.errors import InputError
 
 # Only these formats are allowed, because Pillow runs external programs to decode some others.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
-#: What sets an image upright, by its EXIF orientation.
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 def as_stored(content: bytes, name: Path) -> Image.Image:
@@ -34,13 +24,15 @@ def as_stored(content: bytes, name: Path) -> Image.Image:
 def as_shown(content: bytes, name: Path) -> Image.Image:
     """Decode an image as a viewer would show it: upright, and on white where it is transparent."""
     with _opened(content, name) as image:
-        turn = _turn(image)
+        # Damaged EXIF data can raise nearly anything, but the pixels are still usable. Transposing
+        # in place keeps the rotation even if Pillow then fails to rewrite the other tags.
+        with suppress(Exception):
+            ImageOps.exif_transpose(image, in_place=True)
         shown = _in_eight_bits(image, name)
         if shown.mode in ("RGBA", "LA", "PA") or "transparency" in shown.info:
             white = Image.new("RGBA", shown.size, "white")
             shown = Image.alpha_composite(white, shown.convert("RGBA"))
-        shown = shown.convert("RGB")
-    return shown if turn is None else shown.transpose(turn)
+        return shown.convert("RGB")
 
 
 def squashed(image: Image.Image, side: int) -> NDArray[np.uint8]:
@@ -64,13 +56,6 @@ def _opened(content: bytes, name: Path) -> Iterator[Image.Image]:
         raise InputError(f"{name} has too many pixels to decode safely. Shrink it.") from error
     except Exception as error:  # a damaged image can raise nearly anything
         raise InputError(f"{name} is truncated or damaged. Get a fresh copy.") from error
-
-
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # damaged EXIF data leaves the pixels whole
-        return None
 
 
 def _in_eight_bits(image: Image.Image, name: Path) -> Image.Image:
