@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import uuid
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +12,7 @@ import numpy as np
 
 from avalanche_sd.data.files import DAMAGE, Wanted, signature
 from avalanche_sd.data.images import DataSet, Images
+from avalanche_sd.utils import atomic_files
 
 #: The version in each cache file's name. Increment it when decoding changes, to ignore old files.
 FORMAT = 2
@@ -45,25 +45,21 @@ def cached(
 
 
 def _store(file: Path, stamp: str, data: DataSet) -> None:
-    partial = file.with_name(f".{uuid.uuid4().hex}.npz")  # runs may start side by side
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(
-            partial,
-            stamp=stamp,
-            layout=data.layout,
-            train_x=data.train.pixels,
-            train_y=data.train.labels,
-            test_x=data.test.pixels,
-            test_y=data.test.labels,
-        )
-        partial.replace(file)
+        with atomic_files.writing(file, concurrent=True) as output:  # runs may start side by side
+            np.savez(
+                output,
+                stamp=stamp,
+                layout=data.layout,
+                train_x=data.train.pixels,
+                train_y=data.train.labels,
+                test_x=data.test.pixels,
+                test_y=data.test.labels,
+            )
     except OSError as error:
         warnings.warn(
             f"Cannot keep the decoded images in {file.parent}: {error.strerror}. They will be "
             "decoded again next time; set XDG_CACHE_HOME to a folder with room.",
             stacklevel=2,
         )
-    finally:
-        with suppress(OSError):
-            partial.unlink()

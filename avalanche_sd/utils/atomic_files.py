@@ -2,11 +2,12 @@
 
 import io
 import os
+import uuid
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -17,12 +18,23 @@ class DamagedError(InputError):
     """A file is corrupt. A caller may catch this to fall back to an earlier checkpoint."""
 
 
-def write(path: Path, content: bytes, previous: Path | None = None) -> None:
-    """Write ``content`` atomically. If ``previous`` is given, the old file is moved there."""
-    partial = path.with_name(f".{path.name}.partial")
+@contextmanager
+def writing(
+    path: Path, previous: Path | None = None, *, concurrent: bool = False
+) -> Iterator[IO[bytes]]:
+    """Open a temporary file that replaces ``path`` if the block finishes without an error.
+
+    Args:
+        previous: Where to move the file that is replaced.
+        concurrent: Give the temporary file a unique name, so that several processes can write
+            ``path`` at once. By default the name is fixed, so that the next write reuses a file
+            left behind by a killed process.
+    """
+    unique = f".{uuid.uuid4().hex}" if concurrent else ""
+    partial = path.with_name(f".{path.name}{unique}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if previous is not None and path.exists():
@@ -32,6 +44,12 @@ def write(path: Path, content: bytes, previous: Path | None = None) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write(path: Path, content: bytes, previous: Path | None = None) -> None:
+    """Write ``content`` atomically. If ``previous`` is given, the old file is moved there."""
+    with writing(path, previous) as file:
+        file.write(content)
 
 
 def save(path: Path, state: dict[str, Any], format: int, previous: Path | None = None) -> None:
