@@ -101,6 +101,8 @@ def test_archives(pristine, kind, tmp_path):
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+        lambda text: f"\N{BYTE ORDER MARK}{text}".encode("utf-16-be"),
+        lambda text: text.replace("filename", "numéro").encode("cp1252"),
         lambda text: f"sep=;\n{text.replace(',', ';')};\n\n".encode(),
         lambda text: text.replace("filename,label", "File Name, Class").encode(),
         lambda text: text.partition("\n")[2].encode(),

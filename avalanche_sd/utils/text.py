@@ -3,14 +3,10 @@
 
 def decode_text(content: bytes) -> str:
     """Decode a text file in any of the encodings that editors and spreadsheets usually save."""
-    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        text = content.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
-    return text.replace("\N{NO-BREAK SPACE}", " ")  # from text copied off a web page
+    from bs4 import UnicodeDammit  # slow to import
+
+    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    return text.replace("\N{NO-BREAK SPACE}", " ")  # common in text copied from a web page
 
 
 def byte_size(count: float) -> str:
