@@ -235,8 +235,8 @@ def test_data_too_large_for_a_jobs_memory_is_refused_before_it_is_decoded(
     (groups / "job/step").mkdir(parents=True)
     for name, text in (
         ("own", "0::/job/step"),
-        ("job/step/free_memory.max", "max"),
-        ("job/free_memory.max", "15000"),
+        ("job/step/memory.max", "max"),
+        ("job/memory.max", "15000"),
     ):
         (groups / name).write_text(f"{text}\n")
     monkeypatch.setattr(free_memory, "_MEMBERSHIP", groups / "own")
