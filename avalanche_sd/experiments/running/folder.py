@@ -89,7 +89,8 @@ class RunFolder:
     def save_results(self, results: dict[str, Any]) -> dict[str, Any]:
         results = {"format": RESULTS_FORMAT, **results, "config": self._config}
         if not torchrun.rank():
-            atomic_files.write(self.results_file, f"{_dump(results)}\n".encode())
+            text = json.dumps(results, indent=2, allow_nan=False)
+            atomic_files.write(self.results_file, f"{text}\n".encode())
             self._previous_file.unlink(missing_ok=True)
         return results
 
@@ -149,16 +150,3 @@ def locked(folder: Path) -> Iterator[None]:
 def read_results(file: Path) -> dict[str, Any]:
     with atomic_files.reading(file, "Delete it, and run its command again."):
         return atomic_files.check_format(file, json.loads(file.read_bytes()), RESULTS_FORMAT)
-
-
-def _dump(value: Any, indent: str = "") -> str:
-    """JSON with each flat list or dict on one line, so that a matrix reads as one."""
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    if not any(isinstance(item, dict | list) for item in items):
-        return json.dumps(value, allow_nan=False)
-    inner = f"{indent}  "
-    lines = [_dump(item, inner) for item in items]
-    if isinstance(value, dict):
-        lines = [f"{json.dumps(key)}: {line}" for key, line in zip(value, lines, strict=True)]
-    opening, closing = "{}" if isinstance(value, dict) else "[]"
-    return f"{opening}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{closing}"
