@@ -9,7 +9,7 @@ from typing import Any
 
 from avalanche_sd import __version__
 from avalanche_sd.errors import InputError, suggest
-from avalanche_sd.experiments.config.presets import presets
+from avalanche_sd.experiments.config.presets import is_config_path, presets
 from avalanche_sd.experiments.exits import exit_status
 
 _STYLE: dict[str, Any] = {
@@ -47,7 +47,7 @@ def _run(options: argparse.Namespace) -> None:
     from avalanche_sd.experiments.running.launch import launch
 
     words = [word for word in (options.config, *options.overrides) if word is not None]
-    has_config = bool(words) and ("=" not in words[0] or Path(words[0]).is_file())
+    has_config = bool(words) and ("=" not in words[0] or is_config_path(Path(words[0])))
     config = words.pop(0) if has_config else None
     launch(config, words, options.data, options.out, options.device)
 

@@ -1,19 +1,24 @@
-"""Every preset trains, and those with a published protocol hold its figures."""
+"""Presets parse and train, follow their rules, and hold the settings that papers published."""
+
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from avalanche_sd import SpaceDecoupling
+from avalanche_sd import InputError, SpaceDecoupling
 from avalanche_sd.data.images import DataSet, Images
 from avalanche_sd.data.locate import Source
+from avalanche_sd.experiments.comparing.plan import Request, plan
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.method_configs import BASELINES
-from avalanche_sd.experiments.config.presets import presets
+from avalanche_sd.experiments.config.presets import ROOT, presets
 from avalanche_sd.experiments.config.schema import BENCHMARKS as BENCHMARK_SHAPES
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.running import catalog
 from avalanche_sd.methods import METHODS
+from avalanche_sd.utils.variant import Variant
 from helpers import relative_change, weights
 
 BENCHMARKS = ["pmnist", "cifar100-10", "cifar100-20", "miniimagenet-20", "tinyimagenet-25"]
@@ -24,24 +29,82 @@ def load(name, *overrides):
     return Config(**documents.load(name, overrides))
 
 
-# Avalanche's baselines are Naive's preset under another name, so three networks stand for all.
-ALIKE = [
-    f"{benchmark}{length}/{baseline}"
-    for benchmark in BENCHMARKS
-    for length in ("", "-short")
-    for baseline in BASELINES
-    if baseline != "naive" and f"{benchmark}{length}" not in ("cifar100-10", "tinyimagenet-25")
-]
+def method_of(name):
+    return BEST.get(name, name.partition("/")[2])
 
 
-@pytest.mark.parametrize("name", ALIKE)
-def test_a_baseline_has_the_protocol_of_naive(name):
-    benchmark, _, baseline = name.partition("/")
-    naive = load(f"{benchmark}/naive")
-    is_tuned = name in ("pmnist-short/ewc", "pmnist-short/agem")
-    config = load(name, *[f"train.lr={naive.train.lr}"] * is_tuned)
-    assert config.model_copy(update={"method": naive.method}) == naive
-    assert config.method.name == baseline
+def one_for_each_method_and_network():
+    """Return the presets to train. A baseline's code ignores the network, so it gets only two."""
+    chosen = {}
+    for name in presets():
+        method, network = name.partition("/")[2], documents.load(name)["model"]["name"]
+        if method == "naive" or method not in BASELINES or network != "reduced-resnet18":
+            chosen.setdefault((method, network), name)
+    return sorted({*chosen.values(), *BEST})
+
+
+def test_every_preset_parses_and_has_the_method_that_it_names():
+    variants = {name: load(name).method.variant for name in presets()}
+    assert variants == {name: method_of(name).removesuffix("-adam") for name in presets()}
+
+
+@pytest.mark.parametrize(
+    ("name", "base", "override"),
+    [
+        ("pmnist/ewc", "pmnist/naive", "method.name=ewc"),
+        ("cifar100-10-short/trgp-sd", "cifar100-10-short/trgp", "method.decoupling=true"),
+    ],
+)
+def test_a_preset_without_a_file_follows_its_rule(name, base, override, tmp_path):
+    assert not (ROOT / f"{name}.yaml").exists()
+    assert load(name) == load(base, override) != load(base)
+    (tmp_path / "mine.yaml").write_text(f"extends: {name}\nseed: 3")
+    assert load(str(tmp_path / "mine.yaml")) == load(name, "seed=3")
+
+
+@pytest.mark.parametrize(
+    ("name", "base"),
+    [("pmnist-short/ewc", "pmnist-short/naive"), ("pmnist-short/gpm-sd", "pmnist-short/gpm")],
+)
+def test_a_file_wins_over_the_rule(name, base):
+    assert load(name).train.lr != load(base).train.lr
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """Work in a folder with a copy of ``configs/``, as in a checkout beside an installed wheel."""
+    shutil.copytree(ROOT, tmp_path / "configs")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.usefixtures("checkout")
+@pytest.mark.parametrize("name", ["pmnist/gpm", "pmnist/ewc", "pmnist/gpm-sd"])
+def test_a_path_under_configs_names_its_preset(name, monkeypatch):
+    path, expected = f"configs/{name}.yaml", load(name)
+    Path("mine.yaml").write_text(f"extends: {path}")
+    assert load(path) == load(str(ROOT / f"{name}.yaml")) == load("mine.yaml") == expected
+    for benchmark, method in [(path, expected.method.variant), ("pmnist", path)]:
+        assert list(plan(Request(benchmark, [method], ["0"], [], [])).values()) == [expected]
+    monkeypatch.chdir("configs/pmnist")
+    assert load(Path(path).name) == expected
+
+
+@pytest.mark.usefixtures("checkout")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "pmnist/ewc-sd",
+        "configs/pmnist/naive-sd.yaml",
+        "configs/pmnist/ecw.yaml",
+        "configs/pmnist/ewc.yml",
+        "nowhere/configs/pmnist/ewc.yaml",
+        "mine/pmnist/ewc.yaml",
+    ],
+)
+def test_the_rules_give_nothing_but_presets(name):
+    shutil.copytree("configs/pmnist", "mine/pmnist")
+    with pytest.raises(InputError, match="neither a preset nor a file"):
+        load(name)
 
 
 def test_every_benchmark_has_every_variant():
@@ -59,13 +122,13 @@ def test_the_best_preset_has_no_unfair_advantage(name):
 
 
 @pytest.mark.filterwarnings("ignore:These layers are full")  # noise spans all directions
-@pytest.mark.parametrize("name", [name for name in presets() if name not in ALIKE])
-def test_every_preset_trains_two_tasks(name, monkeypatch):
+@pytest.mark.parametrize("name", one_for_each_method_and_network())
+def test_a_preset_trains_two_tasks(name, monkeypatch):
     # Only the sizes shrink: random images stand in for the data, and the ResNets are thin.
     thin = ["model.width=2"] if "resnet" in load(name).model.name else []
     batch = 25 if name.endswith("cumulative") else 8  # it needs a place for every task
     config = load(name, "train.epochs=1", f"train.batch_size={batch}", *thin)
-    facts, method = config.benchmark.facts, BEST.get(name, name.partition("/")[2])
+    facts, method = config.benchmark.facts, method_of(name)
     labels = np.arange(BENCHMARK_SHAPES[config.benchmark.name][1] or 10).repeat(3)
     pixels = np.random.default_rng(0).integers(256, size=(len(labels), *facts.shape), dtype="uint8")
     data = DataSet(Images(pixels, labels), Images(pixels[::3], labels[::3]), "random")
@@ -81,7 +144,6 @@ def test_every_preset_trains_two_tasks(name, monkeypatch):
 
     after = weights(strategy.model)
     assert max(relative_change(after[key], before[key]) for key in after if "weight" in key) > 1e-4
-    assert config.method.variant == method.removesuffix("-adam")
     if config.method.name in METHODS:
         state = strategy.projector.state_dict()
         assert state["method"] == method
@@ -89,11 +151,11 @@ def test_every_preset_trains_two_tasks(name, monkeypatch):
         assert ("heads.1.weight" in state["held"]) == (config.model.name != "mlp")
 
 
-@pytest.mark.parametrize("name", [name for name in presets() if name.endswith("-sd")])
+@pytest.mark.parametrize("name", [name for name in presets() if Variant.parse(name).decoupled])
 def test_a_method_meets_its_baseline_on_the_same_data_and_network(name):
     benchmark, config = name.partition("/")[0], load(name)
     naive = load(f"{benchmark}/naive{'-adam' * (config.train.optimizer == 'adam')}")
-    for each in (config, load(name.removesuffix("-sd"))):
+    for each in (config, load(Variant.parse(name).name)):
         assert (each.benchmark, each.model) == (naive.benchmark, naive.model)
         assert each.train.epochs == naive.train.epochs
     assert config.method.decoupling == SpaceDecoupling()

@@ -15,7 +15,7 @@ from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.documents import Document
 from avalanche_sd.experiments.config.imports import is_import_path, short_name
 from avalanche_sd.experiments.config.method_configs import BASELINES, method_configs
-from avalanche_sd.experiments.config.presets import presets
+from avalanche_sd.experiments.config.presets import is_config_path, presets
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.methods import METHODS
 from avalanche_sd.methods.adam_nscl import AdamNSCLMethod
@@ -100,7 +100,7 @@ def _documents(benchmark: str, methods: Sequence[str]) -> dict[str, Document]:
         is_null_space = issubclass(next(filter(None, ours), object), AdamNSCLMethod)
         family = "naive-adam" if is_null_space or methods[0] == "naive-adam" else "naive"
         reference = documents.load(f"{benchmark}/{family}")
-    elif Path(benchmark).expanduser().is_file():
+    elif is_config_path(Path(benchmark).expanduser()):
         reference = documents.load(benchmark)
     else:
         raise InputError(

@@ -9,7 +9,7 @@ from typing import Any
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config import yaml_text
 from avalanche_sd.experiments.config.imports import is_import_path
-from avalanche_sd.experiments.config.presets import find_config
+from avalanche_sd.experiments.config.presets import derived_document, find_config
 from avalanche_sd.utils.text import byte_size, decode_text
 
 Document = dict[str, Any]
@@ -58,7 +58,7 @@ def _resolve(path: Path, children: tuple[Path, ...], files: Iterator[int]) -> Do
         raise InputError(f"{path} extends itself, directly or not. Break the loop.")
     if next(files) >= MOST_FILES:
         raise InputError(f"{children[0]} extends more than {MOST_FILES} files. Merge some.")
-    own = read(path)
+    own = derived_document(path) or read(path)
     parents = own.pop("extends", None) or []
     document: Document = {}
     for parent in parents if isinstance(parents, list) else [parents]:

@@ -1,1 +1,0 @@
-extends: [cifar100-10/gpm-sd, _train.yaml]

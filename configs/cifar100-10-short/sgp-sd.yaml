@@ -1,1 +1,0 @@
-extends: [cifar100-10/sgp-sd, _train.yaml]

@@ -1,2 +1,0 @@
-extends: cifar100-10-short/naive
-method: {name: si}

@@ -1,1 +1,0 @@
-extends: [cifar100-10/trgp-sd, _train.yaml]

@@ -1,2 +1,0 @@
-extends: cifar100-10/naive
-method: {name: cumulative}

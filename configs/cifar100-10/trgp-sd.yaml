@@ -1,2 +1,0 @@
-extends: cifar100-10/trgp
-method: {decoupling: true}

@@ -1,1 +1,0 @@
-extends: [cifar100-20/gpm-sd, ../cifar100-10-short/_train.yaml]

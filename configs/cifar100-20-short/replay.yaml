@@ -1,2 +1,0 @@
-extends: cifar100-20-short/naive
-method: {name: replay}

@@ -1,2 +1,0 @@
-extends: cifar100-20/naive
-method: {name: ewc}

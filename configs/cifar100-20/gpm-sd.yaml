@@ -1,2 +1,0 @@
-extends: cifar100-20/gpm
-method: {decoupling: true}

@@ -1,2 +1,0 @@
-extends: digits/adam-nscl
-method: {decoupling: true}

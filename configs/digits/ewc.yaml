@@ -1,2 +1,0 @@
-extends: digits/naive
-method: {name: ewc}

@@ -1,2 +1,0 @@
-extends: digits/gpm
-method: {decoupling: true}

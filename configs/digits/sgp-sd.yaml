@@ -1,2 +1,0 @@
-extends: digits/sgp
-method: {decoupling: true}

@@ -1,2 +1,0 @@
-extends: digits/trgp
-method: {decoupling: true}

@@ -1,2 +1,0 @@
-extends: miniimagenet-20-short/naive
-method: {name: agem}

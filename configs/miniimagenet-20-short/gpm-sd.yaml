@@ -1,1 +1,0 @@
-extends: [miniimagenet-20/gpm-sd, _train.yaml]

@@ -1,1 +1,0 @@
-extends: [miniimagenet-20/sgp-sd, _train.yaml]

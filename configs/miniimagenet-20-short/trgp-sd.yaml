@@ -1,1 +1,0 @@
-extends: [miniimagenet-20/trgp-sd, _train.yaml]

@@ -1,2 +1,0 @@
-extends: miniimagenet-20/naive
-method: {name: ewc}

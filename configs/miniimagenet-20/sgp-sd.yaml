@@ -1,2 +1,0 @@
-extends: miniimagenet-20/sgp
-method: {decoupling: true}

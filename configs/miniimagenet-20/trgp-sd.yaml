@@ -1,2 +1,0 @@
-extends: miniimagenet-20/trgp
-method: {decoupling: true}

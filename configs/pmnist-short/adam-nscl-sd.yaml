@@ -1,1 +1,0 @@
-extends: [pmnist/adam-nscl-sd, _adam.yaml]

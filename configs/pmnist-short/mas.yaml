@@ -1,2 +1,0 @@
-extends: pmnist-short/naive
-method: {name: mas}

@@ -1,1 +1,0 @@
-extends: [pmnist/trgp-sd, _trgp.yaml]

@@ -1,2 +1,0 @@
-extends: pmnist/adam-nscl
-method: {decoupling: true}

@@ -1,2 +1,0 @@
-extends: pmnist/gpm
-method: {decoupling: true}

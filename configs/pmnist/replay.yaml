@@ -1,2 +1,0 @@
-extends: pmnist/naive
-method: {name: replay}

@@ -1,2 +1,0 @@
-extends: pmnist/sgp
-method: {decoupling: true}

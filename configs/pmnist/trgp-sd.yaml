@@ -1,2 +1,0 @@
-extends: pmnist/trgp
-method: {decoupling: true}

@@ -1,1 +1,0 @@
-extends: [tinyimagenet-25/sgp-sd, ../miniimagenet-20-short/_train.yaml]

@@ -1,2 +1,0 @@
-extends: tinyimagenet-25-short/naive
-method: {name: si}

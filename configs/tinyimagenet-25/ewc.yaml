@@ -1,2 +1,0 @@
-extends: tinyimagenet-25/naive
-method: {name: ewc}

@@ -1,2 +1,0 @@
-extends: tinyimagenet-25/gpm
-method: {decoupling: true}

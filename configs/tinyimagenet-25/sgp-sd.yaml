@@ -1,2 +1,0 @@
-extends: tinyimagenet-25/sgp
-method: {decoupling: true}

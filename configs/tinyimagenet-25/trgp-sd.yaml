@@ -1,2 +1,0 @@
-extends: tinyimagenet-25/trgp
-method: {decoupling: true}
