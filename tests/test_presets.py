@@ -34,13 +34,11 @@ def method_of(name):
 
 
 def one_for_each_method_and_network():
-    """Return the presets to train. A baseline's code ignores the network, so it gets only two."""
-    chosen = {}
+    """Return the presets to train. The others differ from one of these only in data and numbers."""
+    pairs = {("adam-nscl", "preact-resnet18"): "tinyimagenet-25/adam-nscl"}  # to cover its data
     for name in presets():
-        method, network = name.partition("/")[2], documents.load(name)["model"]["name"]
-        if method == "naive" or method not in BASELINES or network != "reduced-resnet18":
-            chosen.setdefault((method, network), name)
-    return sorted({*chosen.values(), *BEST})
+        pairs.setdefault((name.partition("/")[2], documents.load(name)["model"]["name"]), name)
+    return sorted({*pairs.values(), *BEST})
 
 
 def test_every_preset_parses_and_has_the_method_that_it_names():
