@@ -135,6 +135,25 @@ def test_bad_input_exits_2_and_writes_nothing(words, message, tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("command", ["run digits/gpm", "compare digits", "compare digits --grid"])
+@pytest.mark.parametrize(
+    "override",
+    [
+        "seed=" + "[" * 5000,
+        "seed=&a [*a]",
+        "a." * 5000 + "a=1",
+        "plugins=[{name: a.B, arguments: {a: " + "[" * 260 + "]" * 260 + "}}]",
+    ],
+    ids=["brackets", "alias", "key", "arguments"],
+)
+def test_an_override_that_nests_too_deeply_exits_2(command, override, tmp_path, capsys):
+    assert main([*command.split(), override]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "nests too deeply" in line
+    assert len(line) < 300
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_truncated_data_file_exits_2(tmp_path, capsys):
     truncate(write_mnist(tmp_path / "data") / "train-images-idx3-ubyte")
     assert main(["run", "pmnist/gpm", "--data", "data"]) == 2

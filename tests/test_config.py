@@ -51,6 +51,7 @@ def test_a_config_means_the_same_however_it_was_saved(content, tmp_path):
         ("extends: digits/gpm\n\tseed: 1", "not valid YAML at line 2"),
         ("extends: digits/gpm\nseed: 1\nseed: 2", "line 3: the key 'seed' appears twice"),
         ("extends: mine.yaml", "extends itself"),
+        ("extends: [[digits/gpm]]", "extends should be a preset, a file, or a list"),
         ("extends: digits/gmp", "Did you mean 'digits/gpm'"),
         ("extend: digits/gpm", "Did you mean 'extends'"),
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
@@ -64,28 +65,33 @@ def test_a_bad_file_is_explained(text, message, tmp_path):
         load(tmp_path / "mine.yaml")
 
 
-def aliases(levels):
-    lines = [f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]" for n in range(levels)]
-    return "\n".join(["a0: &a0 [x]", *lines])
+def chain_of_aliases(length):
+    return "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(length))
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("# " + "x" * 300_000, "larger than 256 kB"),
-        ("a: " + "[" * 100_000, "deeper than 32 levels"),
-        ("a: [" + "1," * 20_000 + "]", "more than 10,000 values"),
-        (aliases(30), "more than 10,000 values"),
-        ("a: &a [*a]", "more than 10,000 values"),
-        ("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(40)), "deeper"),
-        ("extends: [" + "digits/naive, " * 200 + "]", "more than 100 files"),
+        ("a: " + "[" * 100_000, "nests too deeply"),
+        ("a: &a [*a]", "contains itself"),
+        ("train: &a {lr: *a}", "contains itself"),
+        ("a: &a !!pairs [b: *a]", "contains itself"),
+        (chain_of_aliases(2000), "nests too deeply"),
     ],
     ids=lambda value: value[:12],
 )
-def test_a_config_past_a_limit_is_refused(text, message, tmp_path):
+def test_a_config_that_is_too_large_or_too_deep_is_refused(text, message, tmp_path):
     (tmp_path / "big.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         documents.load(str(tmp_path / "big.yaml"))
+
+
+def test_a_config_may_have_many_values_levels_and_parents(tmp_path):
+    arguments = f"{{wide: [{'1,' * 20_000}], deep: {'[' * 50}{']' * 50}}}"
+    text = f"extends: [{'digits/naive, ' * 101}]\nmodel: {{name: a.B, arguments: {arguments}}}"
+    (tmp_path / "big.yaml").write_text(text)
+    assert len(load(tmp_path / "big.yaml").model.arguments["wide"]) == 20_000
 
 
 def test_exponents_are_numbers_and_quoted_ones_stay_text():

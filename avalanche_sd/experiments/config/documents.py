@@ -1,8 +1,7 @@
-"""Configs as plain data: YAML files, what they extend, and ``key=value`` overrides."""
+"""Loads configs as plain dicts, from YAML files, what they extend, and ``key=value`` overrides."""
 
 import reprlib
-from collections.abc import Iterable, Iterator
-from itertools import count
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +11,30 @@ from avalanche_sd.experiments.config.imports import is_import_path
 from avalanche_sd.experiments.config.presets import derived_document, find_config
 from avalanche_sd.utils.text import byte_size, decode_text
 
+#: A config, or a part of one, as nested dicts that have not been validated yet.
 Document = dict[str, Any]
-MOST_FILES = 100
+#: The size limit of a config file. A larger file was probably passed by mistake.
+MOST_BYTES = 256_000
 
 
 def load(name: str, overrides: Iterable[str] = ()) -> Document:
-    """A preset or file, with all that it extends beneath it and the overrides on top."""
-    document = _resolve(find_config(name, Path()), (), count())
+    """Return the preset or file ``name``, merged with what it extends and with the overrides."""
+    with yaml_text.refusing_deep_nesting(name):
+        document = _resolve(find_config(name, Path()), ())
     for override in overrides:
         document = merge(document, nest(*parse_override(override)))
     return document
 
 
 def read(path: Path) -> Document:
+    """Return the keys and values of one YAML file, without following its ``extends``."""
     try:
         with path.open("rb") as file:
-            content = file.read(yaml_text.MOST_BYTES + 1)
+            content = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(content) > yaml_text.MOST_BYTES:
-        raise InputError(
-            f"{path} is larger than {byte_size(yaml_text.MOST_BYTES)}. Is it a config?"
-        )
+    if len(content) > MOST_BYTES:
+        raise InputError(f"{path} is larger than {byte_size(MOST_BYTES)}. Is it a config?")
     parts = [part for part in yaml_text.parse(decode_text(content), str(path)) if part is not None]
     if len(parts) != 1 or not isinstance(parts[0], dict):
         raise InputError(
@@ -43,7 +44,7 @@ def read(path: Path) -> Document:
 
 
 def flatten(document: Document) -> dict[str, Any]:
-    """The values by dotted key."""
+    """Return the values of ``document`` by their dotted keys, such as ``train.lr``."""
     flat = {}
     for key, value in document.items():
         if isinstance(value, dict) and value:
@@ -53,21 +54,23 @@ def flatten(document: Document) -> dict[str, Any]:
     return flat
 
 
-def _resolve(path: Path, children: tuple[Path, ...], files: Iterator[int]) -> Document:
+def _resolve(path: Path, children: tuple[Path, ...]) -> Document:
+    """Return the config at ``path`` merged with its parents. ``children`` are what extends it."""
     if path.resolve() in children:
         raise InputError(f"{path} extends itself, directly or not. Break the loop.")
-    if next(files) >= MOST_FILES:
-        raise InputError(f"{children[0]} extends more than {MOST_FILES} files. Merge some.")
     own = derived_document(path) or read(path)
     parents = own.pop("extends", None) or []
     document: Document = {}
     for parent in parents if isinstance(parents, list) else [parents]:
+        if isinstance(parent, dict | list):
+            raise InputError(f"{path}: extends should be a preset, a file, or a list of these.")
         found = find_config(str(parent), path.parent)
-        document = merge(document, _resolve(found, (*children, path.resolve()), files))
+        document = merge(document, _resolve(found, (*children, path.resolve())))
     return merge(document, own)
 
 
 def merge(below: Document, above: Document) -> Document:
+    """Return both documents merged section by section. Where both set a key, ``above`` wins."""
     merged = dict(below)
     for key, value in above.items():
         old = merged.get(key)
@@ -81,20 +84,22 @@ def merge(below: Document, above: Document) -> Document:
 
 
 def nest(key: str, value: Any) -> Document:
-    """The document that sets one dotted key."""
+    """Return the document that sets only the dotted ``key`` to ``value``."""
     for name in reversed(key.split(".")):
         value = {name: value}
     return value
 
 
 def parse_override(text: str, many: bool = False) -> tuple[str, Any]:
-    """The key and the value of ``key=value``; with ``many``, the list in ``key=first,second``."""
+    """Return the key and the value of ``key=value``.
+
+    With ``many``, the text is ``key=first,second``, and the value is the list of these.
+    """
     key, equals, value = text.partition("=")
     names, origin = [name.strip() for name in key.split(".")], reprlib.repr(text)
     if not equals or not all(names) or not value.strip():
         raise InputError(f"{text!r} should be key=value, such as train.lr=0.1.")
-    if len(names) > yaml_text.MOST_LEVELS:
-        raise InputError(f"{origin} nests deeper than {yaml_text.MOST_LEVELS} levels. Flatten it.")
-    return ".".join(names), next(
-        iter(yaml_text.parse(f"[{value}]" if many else value, origin)), None
-    )
+    key = ".".join(names)
+    parsed = next(iter(yaml_text.parse(f"[{value}]" if many else value, origin)), None)
+    yaml_text.check_nesting(nest(key, parsed), origin)
+    return key, parsed

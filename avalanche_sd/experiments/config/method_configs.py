@@ -4,7 +4,7 @@ import json
 from functools import cache
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, create_model
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, create_model
 
 from avalanche_sd.experiments.config.imports import short_name
 from avalanche_sd.methods import METHODS
@@ -17,6 +17,10 @@ def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
         json.dumps(arguments, allow_nan=False)
     except (TypeError, ValueError):
         raise ValueError("should hold only text, finite numbers, lists and sections") from None
+    try:
+        TypeAdapter(Any).dump_json({"arguments": arguments})
+    except ValueError:  # pydantic gives up at fewer levels than Python does
+        raise ValueError("nests too deeply to be saved, or is not valid Unicode") from None
     return arguments
 
 

@@ -1,18 +1,20 @@
-"""YAML as people expect it, within limits that no real config comes near."""
+"""Reads and writes YAML, with ``1e-6`` as a number and with short messages for mistakes."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import yaml
 
 from avalanche_sd.errors import InputError
 
-MOST_BYTES, MOST_VALUES, MOST_LEVELS = 256_000, 10_000, 32
-
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader of our own, so that changing its rules leaves PyYAML's loaders alone."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """Keys are text, as layers named ``0`` need, and a repeated key is a mistake."""
+        """Refuse a repeated key, and read every key as text, since a layer may be named ``0``."""
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and not key.tag.endswith(":merge"):
@@ -25,20 +27,22 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    pass
+    """A safe dumper that quotes text which ``_Loader`` would read as a number."""
 
 
-# PyYAML takes 1e-6 for text, since YAML 1.1 wants a dot and a sign.
+# PyYAML reads 1e-6 as text, since YAML 1.1 requires a decimal point and a signed exponent.
 _EXPONENT = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
 
 
 def parse(text: str, origin: str) -> list[Any]:
-    """The documents in ``text``."""
+    """Return the YAML documents in ``text``. Error messages call the text ``origin``."""
     try:
-        _check_limits(text, origin)
-        return list(yaml.load_all(text, _Loader))
+        with refusing_deep_nesting(origin):
+            documents = list(yaml.load_all(text, _Loader))
+        check_nesting(documents, origin)
+        return documents
     except InputError:
         raise
     except (yaml.YAMLError, ValueError) as error:
@@ -49,32 +53,31 @@ def parse(text: str, origin: str) -> list[Any]:
 
 
 def dump(document: dict[str, Any]) -> str:
+    """Return ``document`` as YAML text, with its keys in their order."""
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False)
 
 
-def _check_limits(text: str, origin: str) -> None:
-    """Before anything is built. An alias counts as all that it stands for."""
-    values = 0
-    anchors: dict[str | None, tuple[int, int]] = {}
-    #: For each open collection: its anchor, the values before it, and the levels inside it.
-    open_now: list[list[Any]] = []
-    for event in yaml.parse(text, _Loader):
-        levels = 0
-        if isinstance(event, yaml.CollectionStartEvent):
-            anchors[event.anchor] = MOST_VALUES, 0  # an alias to it from inside has no end
-            open_now.append([event.anchor, values, 0])
-            values += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before, inside = open_now.pop()
-            anchors[anchor] = _, levels = values - before, inside + 1
-        elif isinstance(event, yaml.AliasEvent):
-            count, levels = anchors.get(event.anchor, (1, 0))
-            values += count
-        elif isinstance(event, yaml.ScalarEvent):
-            values += 1
-        if open_now:
-            open_now[-1][2] = max(open_now[-1][2], levels)
-        if len(open_now) + levels > MOST_LEVELS:
-            raise InputError(f"{origin} nests deeper than {MOST_LEVELS} levels. Flatten it.")
-        if values > MOST_VALUES:
-            raise InputError(f"{origin} holds more than {MOST_VALUES:,} values. Shorten it.")
+@contextmanager
+def refusing_deep_nesting(origin: str) -> Iterator[None]:
+    """Turn a ``RecursionError`` in the block into an ``InputError`` that names ``origin``."""
+    try:
+        yield
+    except RecursionError:
+        raise InputError(f"{origin} nests too deeply, or contains itself. Flatten it.") from None
+
+
+def check_nesting(value: Any, origin: str) -> None:
+    """Raise ``InputError`` if ``value`` is circular, or too deep for code that recurses on it.
+
+    Aliases and dotted keys can build such values without any recursion in the parser.
+    """
+    with refusing_deep_nesting(origin):
+        _depth(value)
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list | tuple):
+        return 0
+    items = value.values() if isinstance(value, dict) else value
+    # The generator takes a second stack frame for each level, which leaves later code some room.
+    return 1 + max((_depth(item) for item in items), default=0)
