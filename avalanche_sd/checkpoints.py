@@ -1,6 +1,7 @@
 """Checkpoints of a strategy between experiences.
 
-Avalanche's own pickle the whole strategy, which fails on a fresh install and runs code on loading.
+Avalanche's own checkpoints pickle the whole strategy. That fails on a fresh install, and loading
+one runs code from it. These hold only tensors and plain data.
 """
 
 import os
@@ -17,7 +18,7 @@ from avalanche.training.templates.base_sgd import PeriodicEval
 
 from avalanche_sd.errors import InputError, ProjectionWarning, abridge
 from avalanche_sd.metrics import AccuracyMatrix
-from avalanche_sd.plugins.projection import plugin_of
+from avalanche_sd.plugins.projection import ProjectionPlugin, plugin_of
 from avalanche_sd.utils import atomic_files, training_state
 from avalanche_sd.utils.module_tree import unwrapped
 
@@ -33,7 +34,7 @@ def save_checkpoint(strategy: SupervisedTemplate, path: Location) -> None:
     Call it after ``train`` has returned. The file is replaced whole or not at all.
     """
     plugin = plugin_of(strategy)
-    if plugin is not None and plugin._backlog.datasets:
+    if plugin is not None and plugin.has_backlog:
         raise InputError(
             "The projector has yet to remember the last experiences, and a checkpoint holds no "
             "examples. Save right after the bases are rebuilt."
@@ -90,7 +91,11 @@ def load_checkpoint(strategy: SupervisedTemplate, path: Location, stream: Iterab
 
 
 def grow_heads(strategy: SupervisedTemplate, experiences: Iterable[Any]) -> None:
-    """Also tells Avalanche the optimizer's parameters, or it would wipe their state."""
+    """Adapt the model and the optimizer to these experiences, as training on them would.
+
+    This also registers the optimizer's parameters with Avalanche, which would otherwise clear
+    their state when training goes on.
+    """
     strategy.model.to(strategy.device)
     for strategy.experience in experiences:
         strategy.check_model_and_optimizer()
@@ -102,5 +107,6 @@ def _matrices(strategy: SupervisedTemplate) -> list[AccuracyMatrix]:
 
 
 def _is_covered(plugin: Any) -> bool:
+    """Return whether the checkpoint holds the plugin's state, or the plugin has none to keep."""
     is_ours = type(plugin).__module__.startswith("avalanche_sd.")
-    return is_ours or isinstance(plugin, EvaluationPlugin | PeriodicEval | Clock)
+    return is_ours or isinstance(plugin, ProjectionPlugin | EvaluationPlugin | PeriodicEval | Clock)

@@ -1,14 +1,12 @@
-"""The engine, and the interface for plain PyTorch."""
+"""The projector: the one stateful object of the library, and its interface for plain PyTorch."""
 
-import copy
 import operator
 import warnings
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -20,10 +18,12 @@ from avalanche_sd.engine.batches.runner import (
     check_iterable,
     without_labels,
 )
-from avalanche_sd.engine.batches.sampling import Indexed, sample
+from avalanche_sd.engine.batches.sampling import Indexed, TaskData
+from avalanche_sd.engine.checks import checked_constraint
 from avalanche_sd.engine.enforcement.drift import DriftDetector
 from avalanche_sd.engine.enforcement.optimizers import innermost
 from avalanche_sd.engine.enforcement.step_hooks import StepHooks
+from avalanche_sd.engine.extension_set import ExtensionSet
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.engine.layers.support import check_initialised, check_supported
 from avalanche_sd.engine.overview import Overview, dimensions
@@ -32,17 +32,20 @@ from avalanche_sd.engine.selection import check_coverage, exempt
 from avalanche_sd.engine.state import State
 from avalanche_sd.errors import InputError, ProjectionWarning, suggest
 from avalanche_sd.maths.constraint import Constraint
-from avalanche_sd.methods import decouple, make_base
-from avalanche_sd.methods.adam_nscl import AdamNSCLMethod
-from avalanche_sd.methods.adns import AdNSMethod
-from avalanche_sd.methods.decoupling import SpaceDecoupling
-from avalanche_sd.methods.extensions.distillation import Teacher
-from avalanche_sd.methods.extensions.norm_ewc import AnchorPenalty
-from avalanche_sd.methods.trgp.method import TRGPMethod
-from avalanche_sd.methods.trgp.scaling import Scaling
+from avalanche_sd.methods.decoupling import SpaceDecoupling, decouple
+from avalanche_sd.methods.registry import (
+    ExtensionChoice,
+    MethodChoice,
+    make_extensions,
+    make_method,
+    name_of,
+)
 from avalanche_sd.utils.distributed import Peers
-from avalanche_sd.utils.module_tree import names_by_id, parameters_of, unwrapped
+from avalanche_sd.utils.module_tree import names_by_id, unwrapped
 from avalanche_sd.utils.settings import Seed, Settings
+from avalanche_sd.utils.variant import Variant
+
+Constraints = dict[str, list[Constraint]]
 
 
 class _Sampling(Settings):
@@ -50,10 +53,10 @@ class _Sampling(Settings):
 
 
 class Projector:
-    """Remembers which inputs a model's layers have met, and keeps later steps away from them.
+    """Remembers which inputs a model's layers have seen, and keeps later updates away from them.
 
-    ``attach`` and ``remember`` are all that projection needs. The other three calls here add
-    TRGP's scaling, the null-space methods' penalty and AdNS's distillation::
+    ``attach`` and ``remember`` are all that projection needs. The other calls in this loop run the
+    extensions, such as TRGP's scaling, the EWC penalty on norm layers and AdNS's distillation::
 
         projector = Projector(model, method="trgp", threshold=0.97)
         projector.attach(optimizer)
@@ -61,7 +64,7 @@ class Projector:
             projector.begin_task(loader)
             for x, y in loader:
                 optimizer.zero_grad()
-                with projector.task(task):
+                with projector.task(task, batch=(x, y)):
                     output = model(x)
                     (criterion(output, y) + projector.penalty(x, output)).backward()
                 optimizer.step()
@@ -69,38 +72,34 @@ class Projector:
 
     Args:
         model: Any module. Its linear, convolutional and attention layers are projected. Whatever
-            else takes part in a remembered forward pass is held still, and the rest stays free.
-        method: ``"gpm"``, ``"sgp"``, ``"trgp"``, ``"adam-nscl"`` or ``"adns"``.
+            else takes part in a remembered forward pass is frozen, and the rest stays free.
+        method: ``"gpm"``, ``"sgp"``, ``"trgp"``, ``"adam-nscl"`` or ``"adns"``, or a subclass of
+            ``avalanche_sd.methods.Method``, or an instance of one.
         decoupling: Turns Space Decoupling on.
+        extensions: Further extensions, as instances, classes or names.
         seed: Seeds the choice of examples. The global generators are left alone.
-        **settings: ``samples``, ``include``, ``exclude``, ``hold_norms`` and the method's own, as
-            its plugin lists them.
+        **settings: The fields of the method's class, such as ``samples`` and ``threshold``.
     """
 
     def __init__(
         self,
         model: nn.Module | None,
-        method: str = "gpm",
+        method: MethodChoice = "gpm",
         *,
         decoupling: SpaceDecoupling | None = None,
+        extensions: Sequence[ExtensionChoice] = (),
         seed: int = 0,
         **settings: Any,
     ) -> None:
-        self._base = make_base(method, **settings)
-        self._method = decouple(self._base, decoupling)
-        self._variant = method if decoupling is None else f"{method}-sd"
+        self._method = make_method(method, **settings)
+        self._rule = decouple(self._method, decoupling)
+        self._name = str(Variant(name_of(type(self._method)), decoupling is not None))
         self._seed = _Sampling(seed=seed).seed
         self._state = State()
-        self._constraints: dict[str, list[Constraint]] = {}
-        self._guard: StepHooks | None = None
-        self._watchdog: DriftDetector | None = None
-        self._scaling = Scaling(self._base) if isinstance(self._base, TRGPMethod) else None
-        self._anchors = AnchorPenalty({})
-        self._teacher: Teacher | None = None
-        #: The labels of the tasks that are begun and not yet remembered.
-        self._begun: list[int] = []
-        #: The number of tasks, which a plugin reads from its stream.
-        self._stream_length: int | None = None
+        self._constraints: Constraints = {}
+        self._extensions = ExtensionSet(self._method, make_extensions(extensions))
+        self._hooks: StepHooks | None = None
+        self._drift: DriftDetector | None = None
         self._warnings_given: set[str] = set()
         self._model: nn.Module | None = None
         if model is not None:
@@ -115,13 +114,45 @@ class Projector:
 
     @model.setter
     def model(self, model: nn.Module) -> None:
-        check_coverage(model, self._base)
-        self._state.check_fits(model)
+        check_coverage(model, self._method)
+        self._check_fits(model, self._state)
         self.detach()
         if self._model is not None and unwrapped(model) is not unwrapped(self._model):
-            self._end_tasks(self._begun)
-            self._watchdog = None
+            self._extensions.close_tasks(self._extensions.begun, self._model, [])
+            self._drift = None
         self._model = model
+        self._extensions.bind(model, self._state)
+
+    @property
+    def tasks(self) -> int:
+        """The number of tasks that have been remembered."""
+        return self._state.tasks
+
+    @property
+    def labels(self) -> set[int]:
+        """The labels of the tasks that have been remembered or have begun."""
+        return {*self._state.labels, *self._extensions.begun}
+
+    # Training
+
+    def attach(self, optimizer: Optimizer) -> None:
+        """From here on, ``optimizer.step()`` keeps what has been, or will be, remembered.
+
+        Any optimizer works whose ``step`` makes the update, and several may be attached.
+        """
+        self._prepare()
+        optimizer = innermost(optimizer, self.model)
+        self._warn(self._overview(self._state, self._constraints))
+        is_first = self._hooks is None
+        if self._hooks is None:
+            self._check_drift()
+            on_step, after_step = self._extensions.end_step, self._extensions.check_had_step
+            self._hooks = StepHooks(self.model, self._check_drift, on_step, after_step)
+        self._hooks.attach(optimizer)
+        self._extensions.added.join(optimizer)
+        self._enforce()
+        if is_first or self._drift is None:  # enforcing may have projected new LoRA adapters
+            self._drift = DriftDetector(self.model, *self._enforced())
 
     def begin_task(
         self,
@@ -131,7 +162,7 @@ class Projector:
         forward: Forward | None = None,
         criterion: Criterion | None = None,
     ) -> None:
-        """Before a task trains, choose TRGP's trust regions, or fit AdNS's teacher.
+        """Let the extensions prepare for a task: TRGP chooses its trust regions here, for one.
 
         Args:
             batches: The new task's ``(x, y, ...)`` tuples, or dicts that hold ``labels``.
@@ -139,45 +170,97 @@ class Projector:
             forward: As for ``remember``.
             criterion: The loss of an output and its targets; by default cross-entropy.
         """
-        state, base, runner = self._state, self._base, BatchRunner(self.model, forward, criterion)
-        label = state.tasks if task is None else _label(task)
-        check_iterable(batches)
-        self._check_model()
-        if self._scaling is not None:
-            self._scaling.begin(label, runner, self._sample(batches, draw=1))
-            for optimizer in self._optimizers():
-                self._scaling.enrol(optimizer)
-        if isinstance(base, AdNSMethod) and base.distillation and state.tasks:
-            assert not isinstance(batches, Indexed)
-            self._teacher = Teacher(base, runner, batches, state.protected(self.model))
-        self._begun = [*(other for other in self._begun if other != label), label]
+        label, data = self.tasks if task is None else _label(task), self._data(batches)
+        self._prepare()
+        runner = BatchRunner(self.model, forward, criterion)
+        self._extensions.begin_task(label, runner, data, self._optimizers())
 
-    def task(self, task: int) -> AbstractContextManager[None]:
-        """Within this block the model computes as that task: under TRGP, with its scaling."""
-        label = _label(task)
-        return self._scaling.applied(self.model, label) if self._scaling else nullcontext()
+    def task(
+        self,
+        task: int,
+        batch: Any = None,
+        *,
+        forward: Forward | None = None,
+        criterion: Criterion | None = None,
+    ) -> AbstractContextManager[None]:
+        """Return a context in which the model computes as that task, as with TRGP's scaling.
+
+        With a labelled ``batch``, the block is also one training step for the extensions, and
+        must hold the forward pass, ``penalty`` and the backward pass. ``forward`` and
+        ``criterion`` are as for ``begin_task``.
+        """
+        block = self._extensions.as_task(_label(task))
+        return block if batch is None else self._as_step(block, batch, forward, criterion)
 
     def penalty(
         self, batch: Any = None, output: Any = None, *, forward: Forward | None = None
     ) -> Tensor:
-        """What the method adds to the loss; zero for GPM, SGP and TRGP.
+        """Return what the extensions add to the loss, which is zero for plain GPM, SGP and TRGP.
 
-        Only AdNS needs the arguments: the batch, the model's output for it, and ``forward`` as
-        for ``remember``.
+        Some, such as AdNS's distillation, need the arguments: the batch, the model's output for
+        it, and ``forward`` as for ``remember``.
         """
-        base, penalty = self._base, next(self.model.parameters()).new_zeros(())
-        if isinstance(base, AdamNSCLMethod) and self._state.anchors:
-            penalty = base.norm_penalty * self._anchors(parameters_of(self.model))
-        if isinstance(base, AdNSMethod) and base.distillation and self._state.tasks:
-            if self._teacher is None or batch is None or output is None:
-                raise InputError(
-                    "AdNS's distillation needs begin_task(loader) before each task, and "
-                    "penalty(batch, output) in each step. Call those, or set distillation=0."
-                )
-            penalty = penalty + self._teacher.penalty(
-                BatchRunner(self.model, forward), batch, output
-            )
-        return penalty
+        terms = self._extensions.penalties(BatchRunner(self.model, forward), batch, output)
+        return sum(terms[1:], terms[0]) if terms else next(self.model.parameters()).new_zeros(())
+
+    def step(self, optimizer: Optimizer, loss: Tensor) -> None:
+        """Run ``loss.backward()`` and ``optimizer.step()``, with the same result in less time.
+
+        As nothing comes between the two, wide linear layers can be projected on their input side.
+        """
+        self.before_backward(optimizer, loss)
+        loss.backward()
+        optimizer.step()
+
+    def project_gradients(self, optimizer: Optimizer, *, final: bool = False) -> None:
+        """Drop now the parts of the gradients that the step would drop, before you clip them.
+
+        Those are the gradients of frozen parameters and, under plain SGD, the hard-protected
+        directions. A soft constraint must act only once, so it waits for the step, unless you
+        promise with ``final`` that nothing will edit the gradients any more.
+        """
+        hooks = self._attached()
+        if optimizer not in hooks.optimizers:
+            optimizer = innermost(optimizer, self.model)
+        hooks.project_gradients(optimizer, final)
+
+    def end_task(
+        self,
+        batches: Iterable[Any] | Indexed,
+        *,
+        train: Callable[[], None] | None = None,
+        task: int | None = None,
+        forward: Forward | None = None,
+        criterion: Criterion | None = None,
+    ) -> None:
+        """Let the extensions act on a trained task before it is remembered, as merging does.
+
+        Args:
+            train: Trains on the task once more, for all its epochs, from the present weights.
+            batches, task, forward, criterion: As for ``begin_task``.
+        """
+
+        def train_again(projected: bool) -> None:
+            assert train is not None
+            constraints, held = self._enforced()
+            self._attached().enforce(constraints if projected else {}, held)
+            try:
+                train()
+            finally:
+                self._extensions.abandon_step()
+                self._enforce()
+
+        if not self._extensions.with_hook("end_task"):
+            return
+        label, data = self._current_label(task), self._data(batches)
+        self._prepare()
+        self._check_drift()
+        self._drift = None  # here the extensions may change protected weights on purpose
+        try:
+            runner = BatchRunner(self.model, forward, criterion)
+            self._extensions.end_task(label, runner, data, train_again if train else None)
+        finally:
+            self._drift = DriftDetector(self.model, *self._enforced())
 
     def remember(
         self,
@@ -186,6 +269,7 @@ class Projector:
         task: int | None = None,
         forward: Forward | None = None,
         mask: Mask | None = None,
+        stream_length: int | None = None,
     ) -> None:
         """Protect the model's present outputs on one task. If this fails, nothing has changed.
 
@@ -196,80 +280,51 @@ class Projector:
                 enough: ``lambda batch: model(batch[0], task)``.
             mask: Gives a batch's ``[batch, tokens]`` mask, true at real tokens, so that padding
                 takes no directions. By default that is a dict's ``attention_mask``.
+            stream_length: The total number of tasks, for methods whose settings follow it.
         """
-        model, scaling = self.model, self._scaling
-        label = [self._state.tasks, *self._begun][-1] if task is None else _label(task)
-        check_iterable(batches)
-        self._check_model()
+        model, extensions, label = self.model, self._extensions, self._current_label(task)
+        data = inputs = self._data(batches)
+        self._prepare()
         check_initialised(model)
-        self._check_unmoved()
+        extensions.check_ended(label)
+        self._check_drift()
         if forward is None and mask is None and not isinstance(batches, Indexed):
-            batches = without_labels(batches)
+            inputs = replace(data, source=without_labels(batches))
 
-        scalings = {label: scaling.finished(label)} if scaling else {}
-        with scaling.folded(model, label) if scaling else nullcontext():
+        runner = BatchRunner(model, forward, mask=mask)
+        watchers = extensions.output_watchers(label, runner, data)
+        with extensions.folded(label):
             state = remembered(
                 self._state,
                 self._method,
-                BatchRunner(model, forward, mask=mask),
-                self._sample(batches),
-                self._stream_length,
+                self._rule,
+                runner,
+                inputs.sample(self._method.samples),
+                stream_length=stream_length,
+                output_watchers=watchers,
+                added=extensions.added.names(model),
             )
-        labels, scalings = (*state.labels, label), {**state.scalings, **scalings}
-        self._commit(replace(state, labels=labels, scalings=scalings), ending=[label])
-        self._watchdog = DriftDetector(model, *self._enforced())
-        if isinstance(self._base, AdamNSCLMethod):  # Adam restarts with each task
+        stored = extensions.remember(label, runner, data)
+        self._commit(replace(state, labels=(*state.labels, label), stored=stored), ending=[label])
+        self._drift = DriftDetector(model, *self._enforced())
+        if self._method.restarts_optimizer:
             for optimizer in self._optimizers():
                 optimizer.state.clear()
 
-    def attach(self, optimizer: Optimizer) -> None:
-        """From here on ``optimizer.step()`` keeps what has been, or will be, remembered.
-
-        Any optimizer will do whose ``step`` makes the change, and several may be attached.
-        """
-        self._check_model()
-        optimizer = innermost(optimizer, self.model)
-        self._warn(self._overview())
-        is_first = self._guard is None
-        if is_first:
-            self._check_unmoved()
-        self._guard = self._guard or StepHooks(self.model, self._check_unmoved)
-        self._guard.attach(optimizer)
-        if self._scaling is not None:
-            self._scaling.enrol(optimizer)
-        self._enforce()
-        if is_first or self._watchdog is None:  # anew, since adapters may have been turned
-            self._watchdog = DriftDetector(self.model, *self._enforced())
-
-    def step(self, optimizer: Optimizer, loss: Tensor) -> None:
-        """``loss.backward()`` and ``optimizer.step()``, with the same result in less time.
-
-        As nothing comes between the two, wide linear layers can be projected on their input side.
-        """
-        self._expect_backward(optimizer, loss)
-        loss.backward()
-        optimizer.step()
-
-    def project_gradients(self, optimizer: Optimizer) -> None:
-        """Drop now the parts of the gradients that the step would drop, before you clip them.
-
-        That is the gradients of held parameters and, under plain SGD, the hard-protected
-        directions. A soft constraint waits for the step, so that it acts once.
-        """
-        self._project_gradients(optimizer, final=False)
-
     def detach(self) -> None:
         """Take all hooks off the model and the optimizers. What was remembered stays."""
-        if self._scaling is not None:
-            for optimizer in self._optimizers():
-                self._scaling.withdraw(optimizer)
-        if self._guard is not None:
-            self._guard.remove()
-            self._guard = None
-            self._check_unmoved()
+        self._extensions.abandon_step()
+        for optimizer in self._optimizers():
+            self._extensions.added.leave(optimizer)
+        if self._hooks is not None:
+            self._hooks.remove()
+            self._hooks = None
+            self._check_drift()
+
+    # Inspecting and storing
 
     def basis(self, name: str, *, group: int = 0) -> Tensor:
-        """The protected directions of the module ``name``: ``d x k``, orthonormal columns.
+        """Return the protected directions of the module ``name``: ``d x k``, orthonormal columns.
 
         A bias adds a last row, for its constant input. Under Space Decoupling the columns span
         Î and R̂. Each group of a grouped convolution has its own basis, and so have the query, key
@@ -285,8 +340,12 @@ class Projector:
             return layer.weight.new_zeros(layer.size, 0)
         return self._constraints[name][group].basis.to(layer.weight, copy=True)
 
+    def constraints(self) -> Mapping[str, Sequence[Constraint]]:
+        """Return the constraints of each remembered layer, one for each of its groups."""
+        return dict(self._constraints)
+
     def dimensions(self) -> dict[str, dict[str, float]]:
-        """For each remembered layer, how large its spaces are (the mean over its groups).
+        """Return how large each remembered layer's spaces are, as the mean over its groups.
 
         The keys are ``S`` for the historic space S̄; with Space Decoupling ``I``, ``I_hat``, ``R``
         and ``R_hat``; and ``free``, the share of directions under no constraint.
@@ -294,82 +353,117 @@ class Projector:
         return dimensions(self._state, self._constraints)
 
     def report(self) -> str:
-        """A table of each parameter's treatment, each layer's directions, and the memory held."""
-        return self._overview().table()
+        """Return a table of each parameter's treatment, each layer's directions and the memory."""
+        return self._overview(self._state, self._constraints).table()
+
+    def extension_reports(self) -> dict[str, Any]:
+        """Return what the extensions report, such as the coefficients of weight merging."""
+        reports = self._extensions.reports(self._model, self._state)
+        return {key: value for key, value in reports.items() if key != "treatments"}
 
     def trust_regions(self) -> dict[int, dict[str, list[int]]]:
-        """Under TRGP, for each task and layer, the old tasks that it reuses, best first."""
-        return {
-            task: {
-                layer: [self._state.labels[old] for old in by_old_task]
-                for layer, by_old_task in offsets.items()
-            }
-            for task, offsets in (self._scaling.offsets if self._scaling else {}).items()
-        }
+        """Under TRGP, return for each task and layer the old tasks that it reuses, best first."""
+        return self.extension_reports().get("trust_regions", {})
 
     def export(self, task: int) -> nn.Module:
-        """A copy of the model that computes as that task by itself, with its scaling folded in."""
-        label, known = _label(task), sorted({*self._state.labels, *self._begun})
+        """Return a copy of the model that computes as that task without the projector."""
+        label, known = _label(task), sorted(self.labels)
         if label not in known:
             raise InputError(f"No task has the label {label}. Those trained so far are {known}.")
-        if self._scaling is None:
-            return copy.deepcopy(unwrapped(self.model))
-        return self._scaling.export(self.model, label)
+        return self._extensions.export(self.model, label)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that was remembered, in a form that ``torch.load(..., weights_only=True)`` reads."""
-        return self._state.to_dict(self._variant)
+        """Return all that was remembered, as ``torch.load(..., weights_only=True)`` can read it."""
+        return self._state.to_dict(self._name)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace what was remembered. The settings stay those of this projector."""
-        loaded = State.from_dict(state, self._variant, self._method)
+        loaded = State.from_dict(state, self._name, self._rule, self._extensions.keys)
         if self._model is not None:
-            loaded.check_fits(self._model)
-        self._commit(loaded, ending=self._begun)
-        self._watchdog = None  # the weights that go with it may yet be loaded
+            self._check_fits(self._model, loaded)
+        self._extensions.abandon_step()
+        self._commit(loaded, ending=self._extensions.begun)
+        self._drift = None  # the weights that go with this state may not be loaded yet
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy is detached, as the hooks in a copied model or optimizer are gone.
-        return {**self.__dict__, "_guard": None}
+    # For adapters to training frameworks, which get callbacks and cannot use `task` or `step`
 
     @property
-    def _has_penalty(self) -> bool:
-        return isinstance(self._base, AdamNSCLMethod)
+    def extensions(self) -> ExtensionSet:
+        """The running extensions. An adapter asks them which hooks it must serve."""
+        return self._extensions
+
+    def is_bound_to(self, model: nn.Module) -> bool:
+        return self._model is model
+
+    def bind(self, model: nn.Module) -> None:
+        """Set ``model``, unless it is set already."""
+        if not self.is_bound_to(model):
+            self.model = model
+
+    def before_backward(self, optimizer: Optimizer, loss: Tensor) -> None:
+        """Take the fast path of ``step``. Nothing may read or edit the gradients after this."""
+        hooks = self._attached()
+        if optimizer in hooks.optimizers:  # a wrapper may edit the gradients
+            hooks.expect_backward(optimizer, loss)
+
+    def discard_rounding_residuals(self) -> None:
+        """Drop the rounding error that steps carry over, which a resumed run would not have."""
+        self._attached().discard_rounding_residuals()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy is detached, because the hooks in a copied model or optimizer are gone.
+        return {**self.__dict__, "_hooks": None}
+
+    @contextmanager
+    def _as_step(
+        self,
+        as_task: AbstractContextManager[None],
+        batch: Any,
+        forward: Forward | None,
+        criterion: Criterion | None,
+    ) -> Iterator[None]:
+        with as_task:
+            self._extensions.begin_step(BatchRunner(self.model, forward, criterion), batch, None)
+            try:
+                yield
+                self._extensions.end_step()
+            finally:
+                self._extensions.abandon_step()
 
     def _optimizers(self) -> list[Optimizer]:
-        return [] if self._guard is None else self._guard.optimizers
+        return [] if self._hooks is None else self._hooks.optimizers
 
-    def _sample(self, batches: Iterable[Any] | Indexed, draw: int = 0) -> Iterable[Any]:
-        random = np.random.default_rng([self._seed, self._state.tasks, draw])
+    def _current_label(self, task: int | None) -> int:
+        return [self.tasks, *self._extensions.begun][-1] if task is None else _label(task)
+
+    def _data(self, batches: Iterable[Any] | Indexed) -> TaskData:
+        check_iterable(batches)
         peers = Peers(self.model)
-        return sample(batches, self._base.samples, random, peers.rank, peers.count)
+        return TaskData(batches, (self._seed, self.tasks), peers.rank, peers.count)
 
-    def _check_model(self) -> None:
-        check_supported(self.model)  # FSDP and the like may have changed it in place
-        self._state.check_fits(self.model)
+    def _prepare(self) -> None:
+        """Catch up with the model, which may have new heads or wrappers since the last call."""
+        self._extensions.abandon_step()
+        check_supported(self.model)
+        self._check_fits(self.model, self._state)
+        self._extensions.bind(self.model, self._state)
 
-    def _check_unmoved(self) -> None:
-        if self._watchdog is not None:
-            self._watchdog.check()
+    def _check_fits(self, model: nn.Module, state: State) -> None:
+        state.check_fits(model)
+        self._extensions.check(model, state)
 
-    def _expect_backward(self, optimizer: Optimizer, loss: Tensor) -> None:
-        guard = self._attached()
-        if optimizer in guard.optimizers:  # a wrapper may edit the gradients
-            guard.expect_backward(optimizer, loss)
-
-    def _project_gradients(self, optimizer: Optimizer, final: bool) -> None:
-        guard = self._attached()
-        if optimizer not in guard.optimizers:
-            optimizer = innermost(optimizer, self.model)
-        guard.project_gradients(optimizer, final)
+    def _check_drift(self) -> None:
+        if self._drift is not None:
+            self._drift.check()
 
     def _attached(self) -> StepHooks:
-        if self._guard is None:
+        if self._hooks is None:
             raise InputError("The projector is not attached. Call attach(optimizer) first.")
-        return self._guard
+        return self._hooks
 
-    def _overview(self) -> Overview:
-        return Overview(self.model, self._base, self._state, self._constraints)
+    def _overview(self, state: State, constraints: Constraints) -> Overview:
+        treatments = self._extensions.reports(self.model, state)["treatments"]
+        return Overview(self.model, self._method, state, constraints, treatments)
 
     def _warn(self, overview: Overview) -> None:
         for concern in overview.concerns():
@@ -378,11 +472,12 @@ class Projector:
                 self._warnings_given.add(concern)
 
     def _enforce(self) -> None:
-        if self._guard is not None:
-            self._guard.enforce(*self._enforced())
+        if self._hooks is not None:
+            self._hooks.enforce(*self._enforced())
 
-    def _enforced(self) -> tuple[dict[str, list[Constraint]], frozenset[str]]:
-        unprotected, names = exempt(self.model, self._base), names_by_id(self.model)
+    def _enforced(self) -> tuple[Constraints, frozenset[str]]:
+        """Return the constraints and the frozen names, without what the settings exempt."""
+        unprotected, names = exempt(self.model, self._method), names_by_id(self.model)
         constraints = {
             name: self._constraints[name]
             for name, layer in find_layers(self.model).items()
@@ -391,26 +486,19 @@ class Projector:
         return constraints, self._state.held - unprotected
 
     def _commit(self, state: State, ending: list[int]) -> None:
+        """Make ``state`` the present one and close these tasks, or raise and change nothing."""
         constraints = {
             name: self._constraints[name]
             if memories is self._state.layers.get(name)
-            else [self._method.constrain(memory) for memory in memories]
+            else [checked_constraint(self._rule, memory) for memory in memories]
             for name, memories in state.layers.items()
         }
-        if self._model is not None:  # first, since a warning may be an error
-            self._warn(Overview(self._model, self._base, state, constraints))
+        if self._model is not None:  # first, since a warnings filter may turn one into an error
+            self._warn(self._overview(state, constraints))
         self._state, self._constraints = state, constraints
-        self._anchors = AnchorPenalty(state.anchors)
-        if self._scaling is not None:
-            self._scaling.use(state)
-        self._end_tasks(ending)
+        self._extensions.bind(self._model, state)
+        self._extensions.close_tasks(ending, self._model, self._optimizers())
         self._enforce()
-
-    def _end_tasks(self, labels: list[int]) -> None:
-        self._begun, self._teacher = [label for label in self._begun if label not in labels], None
-        if self._scaling is not None:
-            for label in labels:
-                self._scaling.close(label, self.model, self._optimizers())
 
 
 def _label(task: Any) -> int:

@@ -27,7 +27,7 @@ from avalanche_sd.utils.nested import map_tensors
 
 __all__ = ["TrainingProtocol", "parameter_groups"]
 
-#: Reading the loss makes the host wait for the device, so it is read only this often.
+#: Reading the loss synchronises the host with the device, so it is read only every so many steps.
 CHECK_EVERY = 50
 #: A loss this many times a task's first one has diverged, even though it is finite.
 EXPLOSION = 1000
@@ -42,7 +42,7 @@ class Score(NamedTuple):
 class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
     """Schedules the learning rate, validates, restores the best weights and stops on divergence.
 
-    Each task starts from the optimizer's own rates.
+    Each task starts from the optimizer's own learning rates.
 
     Args:
         validation: A stream with one experience for each training experience.
@@ -51,6 +51,9 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
             ``keep``: ``"last"`` or ``"best"``. ``later_lr``: the rate of the optimizer's first
             group from the second task on.
     """
+
+    #: If an extension trains a task a second time, the schedule starts again.
+    restarts_with_each_phase = True
 
     def __init__(self, validation: Sequence[Any] | None = None, **settings: Any) -> None:
         super().__init__()
@@ -76,7 +79,7 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
     def before_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self._losses: list[Tensor] = []
         self._steps = strategy.train_epochs * len(strategy.dataloader)
-        # Asked for after an epoch, a stop could stay set and skip the next task.
+        # If this were done after the last epoch, the flag would stay set and skip the next task.
         if self._rate.is_spent:
             strategy.stop_training()
 
@@ -118,13 +121,14 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
         _set_rates(strategy, self._own_rates)
         self._best_weights, self._own_rates = None, []
 
-    def _progress(self) -> dict[str, Any]:
-        """All that the epochs of this task have changed."""
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that the present task's epochs have changed, for resuming within it."""
         return {"rate": self._rate.progress, "best": self._best_weights, "limit": self._limit}
 
-    def _resume(self, progress: dict[str, Any]) -> None:
-        self._rate.progress = progress["rate"]
-        self._best_weights, self._limit = progress["best"], progress["limit"]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from ``state_dict()``. The same task must have begun."""
+        self._rate.progress = state["rate"]
+        self._best_weights, self._limit = state["best"], state["limit"]
 
     def _mean_loss(self, strategy: SupervisedTemplate, losses: list[Tensor]) -> float:
         peers = Peers(strategy.model)
@@ -139,9 +143,9 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
 def parameter_groups(
     model: nn.Module, *, head_lr: float | None = None, norm_lr: float | None = None
 ) -> list[dict[str, Any]]:
-    """An optimizer's groups: the backbone, the per-task heads and the norm layers, if it has them.
+    """Return an optimizer's groups: the backbone, and any per-task heads and norm layers.
 
-    A rate that is not given is the optimizer's own. The heads get no weight decay.
+    A learning rate that is not given is the optimizer's own. The heads get no weight decay.
     """
     heads, norms = head_prefixes(model), norm_tensors(model)
     groups: dict[str, dict[str, Any]] = {
@@ -169,12 +173,12 @@ def _divergence(strategy: SupervisedTemplate, symptom: str) -> NumericalError:
 
 
 def validate(strategy: SupervisedTemplate, dataset: Any) -> Score:
-    """A quiet evaluation: ``strategy.eval`` would disturb users' test metrics."""
+    """Evaluate without callbacks, since ``strategy.eval`` would disturb the user's test metrics."""
     batches: Iterable[Any]
     if examples := getattr(dataset, "examples", None):
         batches = Batches(examples.to(strategy.device), strategy.eval_mb_size)
     else:
-        # Avalanche sorts by class, which batch statistics cannot bear.
+        # Avalanche sorts by class, which ruins the accuracy under batch statistics.
         order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0)).tolist()
         batches = DataLoader(
             dataset.eval(), strategy.eval_mb_size, sampler=order, collate_fn=dataset.collate_fn

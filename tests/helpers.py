@@ -145,6 +145,13 @@ def predict(model, inputs):
         return model.eval()(inputs)
 
 
+def strategy_named(method):
+    """Imported here, since importing Avalanche must wait for the tests' own home folder."""
+    from avalanche_sd import GPM, SGP, TRGP, AdamNSCL, AdNS
+
+    return {kind.method: kind for kind in (GPM, SGP, TRGP, AdamNSCL, AdNS)}[method]
+
+
 def build(kind, model, optimizer=None, **options):
     """An Avalanche strategy that prints nothing."""
     options = {"train_mb_size": 32, "evaluator": None} | options

@@ -13,12 +13,11 @@ from avalanche.training import Naive, Replay
 from torch import nn
 
 import avalanche_sd
-from avalanche_sd import InputError, NumericalError, Projector
+from avalanche_sd import InputError, NumericalError, ProjectionPlugin, Projector
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.methods import METHODS
-from avalanche_sd.strategies import strategy_type
 from avalanche_sd.streams import permuted_digits
 from avalanche_sd.utils.nested import tensors_in
 from helpers import (
@@ -27,6 +26,7 @@ from helpers import (
     learn,
     random_task,
     relative_change,
+    strategy_named,
     through_a_file,
     weights,
 )
@@ -134,7 +134,7 @@ def test_the_plain_loop_equals_avalanche(variant):
     model.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
     twin = copy.deepcopy(model)
 
-    strategy = build(strategy_type(method), model, optimizer_for(variant, model), **settings)
+    strategy = build(strategy_named(method), model, optimizer_for(variant, model), **settings)
     strategy.train(stream, shuffle=False)
 
     projector = Projector(twin, method, **settings | ({"tasks": 3} if method == "adns" else {}))
@@ -171,7 +171,7 @@ def test_a_failed_remember_changes_nothing(variant):
 def test_the_plugin_works_inside_another_strategy(variant):
     method, settings = settings_of(variant)
     benchmark, model = permuted_digits(3, validation=0.85), small_convnet()
-    plugin = strategy_type(method).plugin_type(**settings)
+    plugin = ProjectionPlugin(method, **settings)
     strategy = build(Replay, model, optimizer_for(variant, model), mem_size=20, plugins=[plugin])
     strategy.train(benchmark.train_stream[:2])
     before, basis = model[6].weight.detach().clone(), plugin.projector.basis("6")

@@ -12,11 +12,10 @@ from avalanche_sd.engine.enforcement import drift
 from avalanche_sd.errors import ProjectionWarning
 from avalanche_sd.methods import METHODS
 from avalanche_sd.models import MLP
-from avalanche_sd.strategies import strategy_type
 from avalanche_sd.streams import TensorBatches, permuted_digits
 from avalanche_sd.utils.nested import tensors_in
 from fake_device import FAKE, FakeDevice
-from helpers import build, learn, loss_on, random_task, small_mlp, train
+from helpers import build, learn, loss_on, random_task, small_mlp, strategy_named, train
 
 
 class WaitCounter(SupervisedPlugin):
@@ -35,7 +34,7 @@ class WaitCounter(SupervisedPlugin):
 @pytest.mark.parametrize("method", ["naive", *METHODS])
 def test_no_step_waits_for_the_device(method, loader, monkeypatch):
     monkeypatch.setattr(drift, "STEPS_BETWEEN_CHECKS", 3)
-    kind = Naive if method == "naive" else strategy_type(method)
+    kind = Naive if method == "naive" else strategy_named(method)
     options = {"trgp": {"trust": 0.0}, "adns": {"head_epochs": 0}}.get(method, {})
     stream = permuted_digits(tasks=2).train_stream
     with FakeDevice() as device:

@@ -36,13 +36,14 @@ def command(method, out, *more):
     return ["run", f"digits/{method}", *SMALL, *more, "--device=cpu", "--out", str(out)]
 
 
-def interrupt(monkeypatch, task, epoch):
-    """In the first step of that epoch, once. Both count from 1."""
-    tick = Clock.after_training_iteration
+def interrupt(monkeypatch, task, epoch, occurrence=1):
+    """Stop once, in the first step of that epoch, which a task may run twice. All count from 1."""
+    tick, occurrences = Clock.after_training_iteration, count(1)
 
     def tick_or_stop(self, strategy, **kwargs):
         tick(self, strategy, **kwargs)
-        if (self.train_exp_counter + 1, self.train_exp_epochs + 1) == (task, epoch):
+        place = self.train_exp_counter + 1, self.train_exp_epochs + 1, self.train_epoch_iterations
+        if place == (task, epoch, 1) and next(occurrences) == occurrence:
             monkeypatch.setattr(Clock, "after_training_iteration", tick)
             raise KeyboardInterrupt
 

@@ -68,7 +68,7 @@ def _rows(table: Path, content: bytes) -> Iterator[tuple[int, PurePosixPath, str
                     label_column = header[0]
                 elif file_column is not None and _cell(cells, file_column, label_column):
                     raise InputError(
-                        f"{table} has a class but no image at line {reader.line_num}. Mend that."
+                        f"{table} has a class but no image at line {reader.line_num}. Correct that."
                     )
                 continue
             file_column = column

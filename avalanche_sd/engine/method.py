@@ -1,95 +1,130 @@
-"""What a method is: pure functions from a layer's covariances to a constraint."""
+"""What a method is: settings, and pure functions from a layer's covariances to a constraint."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
+from avalanche_sd.errors import InputError
 from avalanche_sd.maths import bases
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
+from avalanche_sd.maths.ranks import energy_rank
 from avalanche_sd.utils.settings import Count, Patterns, Settings
 
-#: What a method keeps for one layer: tensors, in dicts and lists. It is replaced, never edited.
-#: ``memory["basis"]`` is always the historic space S̄.
+if TYPE_CHECKING:
+    from avalanche_sd.engine.extension import Extension
+
+#: What a method keeps for one layer: float64 CPU tensors and plain data, in dicts and lists. It
+#: is replaced after each task, never edited. ``memory["basis"]`` is always the historic space S̄,
+#: which holds the input directions of all tasks so far.
 Memory = dict[str, Any]
 
 
 class Position(NamedTuple):
-    """Which layer is being remembered, after how many earlier tasks."""
+    """Which layer is being remembered, and where in the stream of tasks."""
 
+    #: The name of the layer's module.
     layer: str
+    #: The number of tasks that were remembered before this one.
     task: int
-    #: How many tasks there will be, if that is known.
+    #: The total number of tasks, if that is known.
     tasks: int | None = None
 
 
 class Rule(Settings):
-    """A method's settings and formulas. It never sees a model, an optimizer or Avalanche."""
+    """The formulas that the engine applies to each layer. They never see a model or an optimizer.
+
+    A rule is either a ``Method`` or a wrapper around one, such as Space Decoupling.
+    """
 
     def check(self, layers: Sequence[str]) -> None:
-        """Raise ``InputError`` if the settings do not fit a model with these layers."""
+        """Raise ``InputError`` if the settings do not fit a model with these layer names."""
 
     def empty(self, size: int) -> Memory:
-        """The memory of a layer with ``size`` inputs, before any task."""
+        """Return the memory of a layer with ``size`` inputs, before any task."""
         return {"basis": bases.empty(size)}
 
     def is_intact(self, memory: Memory) -> bool:
-        """Whether the parts of a loaded memory fit each other."""
+        """Return whether the entries of a memory fit each other. Loading a state checks this."""
         size, rank = memory["basis"].shape
         return rank <= size
 
     @abstractmethod
     def remember(self, memory: Memory, covariance: Covariance, at: Position) -> Memory:
-        """The memory after one more task, whose inputs have this covariance."""
+        """Return the memory after one more task, whose inputs to the layer have this covariance."""
 
     def constrain(self, memory: Memory) -> Constraint:
-        """What later steps must obey. By default: stay out of S̄ altogether."""
+        """Return the constraint on later steps. By default they are projected out of all of S̄."""
         basis = memory["basis"]
         strengths = basis.new_ones(basis.shape[1])
         return Constraint(basis, strengths, self.gain(strengths, len(basis)))
 
     def gain(self, strengths: Tensor, size: int) -> float:
-        """The factor on a step that has been constrained with these strengths."""
+        """Return the factor that multiplies a step after it is projected with these strengths."""
         return 1.0
 
 
 class Method(Rule):
-    """A method that Space Decoupling can wrap, by lending it its rank rule."""
+    """The base class of gradient-projection methods. Each field of a subclass is a setting.
 
-    #: Examples per task that its covariance is built from; ``None`` means all.
+    A subclass defines ``remember``, and may override ``empty`` and ``constrain``. Anything that
+    needs the model itself goes in an extension, which ``make_extensions`` returns. The methods
+    from ``rank`` on are used only under Space Decoupling.
+    """
+
     samples: Count | None = 125
-    #: Patterns of the modules to project, where the rest is held still; ``None`` means all.
+    """The examples of each task that its covariances are built from. ``None`` means all."""
     include: Patterns | None = None
-    #: Patterns of the modules to leave unprotected.
+    """Patterns of the modules to project. The others are frozen. ``None`` projects all."""
     exclude: Patterns = ()
+    """Patterns of the modules to leave unprotected."""
     hold_norms: bool = True
+    """Whether normalisation layers are frozen after the first task."""
 
-    #: Whether it forms ``d x d`` matrices even from fewer than ``d`` rows.
+    #: Whether it forms ``d x d`` matrices even from fewer than ``d`` rows, which takes more RAM.
     needs_dense_covariance: ClassVar[bool] = False
-    #: Space Decoupling's ε for I and for R, in the units of ``rank``.
-    epsilons: ClassVar[tuple[float, float]]
+    #: Whether the optimizer's state, such as Adam's moments, is cleared after each task.
+    restarts_optimizer: ClassVar[bool] = False
+    #: The baseline preset that has the network and the data of this method's protocols.
+    baseline_preset: ClassVar[str] = "naive"
+    #: Space Decoupling's default ε for I and for R, in the units of ``rank``.
+    epsilons: ClassVar[tuple[float, float]] = (0.99, 0.92)
 
-    @abstractmethod
+    @property
+    def uses_batch_means(self) -> bool:
+        """Whether covariances are built from each batch's mean input, and not from its examples."""
+        return False
+
+    def make_extensions(self) -> list["Extension"]:
+        """Return the extensions that are part of this method, such as a penalty on the loss."""
+        return []
+
     def rank(self, values: Tensor, epsilon: float, whole: Covariance) -> int:
-        """How many of ``values``, the spectrum of ``whole`` inside a subspace, to keep."""
+        """Return how many of ``values``, the eigenvalues of ``whole`` inside a subspace, to keep.
+
+        By default that is the fewest that cover the share ``epsilon`` of their sum.
+        """
+        return len(values) if epsilon == 1 else energy_rank(values, epsilon, float(values.sum()))
 
     def check_epsilon(self, name: str, epsilon: float) -> None:
-        """Raise ``InputError`` if ``rank`` cannot work with this ε."""
+        """Raise ``InputError`` if ``rank`` cannot work with this ε, whose setting is ``name``."""
+        if epsilon > 1 and type(self).rank is Method.rank:
+            raise InputError(f"{name} is a share of energy here, so at most 1 (got {epsilon}).")
 
     def under_decoupling(self, stability_epsilon: float | None) -> Self:
-        """The method, with any defaults that differ under Space Decoupling."""
+        """Return the method with any defaults that differ under Space Decoupling."""
         return self
 
     def weigh(self, covariance: Covariance) -> Covariance:
-        """A task's part in the covariance that ranks directions. By default all weigh alike."""
+        """Return a task's term in the sum that ranks directions. By default tasks weigh alike."""
         return covariance.normalised()
 
     def ranking(self, memory: Memory, covariance: Covariance) -> Tensor:
-        """``memory["ranking"]``, the sum of the tasks' parts, with this task's added."""
+        """Return ``memory["ranking"]``, the sum of the tasks' terms, with this task's added."""
         return (Covariance(memory["ranking"]) + self.weigh(covariance).without_rows()).matrix
 
     def task_space(self, covariance: Covariance, at: Position) -> Tensor:
-        """The space S_t: what the method would protect if this task were the only one."""
+        """Return the space S_t: what the method would protect if this task were the only one."""
         return self.remember(self.empty(covariance.size), covariance, at)["basis"]

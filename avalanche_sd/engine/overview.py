@@ -16,18 +16,17 @@ from avalanche_sd.engine.selection import exempt, included
 from avalanche_sd.engine.state import State
 from avalanche_sd.errors import abridge
 from avalanche_sd.maths.constraint import Constraint
-from avalanche_sd.methods.adam_nscl import AdamNSCLMethod
 from avalanche_sd.utils.module_tree import names_by_id, tensors_of
 from avalanche_sd.utils.nested import tensors_in
 from avalanche_sd.utils.text import byte_size
 
-PROJECTED, HELD, PENALISED = "projected", "held still", "penalised"
-UNPROTECTED, FREE = "not protected", "free"
+PROJECTED, HELD, UNPROTECTED, FREE = "projected", "held still", "not protected", "free"
 
 
 def dimensions(
     state: State, constraints: Mapping[str, Sequence[Constraint]]
 ) -> dict[str, dict[str, float]]:
+    """Return the sizes of each layer's spaces, as the mean over its groups."""
     report = {}
     for name, memories in state.layers.items():
         groups = [
@@ -44,27 +43,27 @@ def dimensions(
 
 @dataclass(frozen=True)
 class Overview:
+    """Describes what a projector with this state does to each tensor of the model."""
+
     model: nn.Module
     method: Method
     state: State
     constraints: Mapping[str, Sequence[Constraint]]
+    #: What extensions say that they do to unprotected parameters, by parameter name.
+    extension_treatments: Mapping[str, str]
 
     def treatments(self) -> dict[str, str]:
-        """For each parameter and buffer."""
+        """Return the treatment of each parameter and buffer, by name."""
         unprotected, used = exempt(self.model, self.method), self.state.protected(self.model)
 
         def treatment(name: str) -> str:
-            if name in self.state.anchors and name in unprotected:
-                return PENALISED
+            if name in self.extension_treatments and name in unprotected:
+                return self.extension_treatments[name]
             if name not in used:
                 return FREE
-            return (
-                UNPROTECTED
-                if name in unprotected
-                else HELD
-                if name in self.state.held
-                else PROJECTED
-            )
+            if name in unprotected:
+                return UNPROTECTED
+            return HELD if name in self.state.held else PROJECTED
 
         return {name: treatment(name) for name in tensors_of(self.model)}
 
@@ -88,7 +87,7 @@ class Overview:
             colalign=["left"] * 3 + ["right"] * 3,
             disable_numparse=True,
         )
-        kept = [self.state.layers, self.state.scalings, self.state.anchors]
+        kept = [self.state.layers, self.state.stored]
         total = self._bytes(kept, [each for group in self.constraints.values() for each in group])
         notes = [
             f"Tasks remembered: {self.state.tasks}. Memory held on the CPU: {byte_size(total)}.",
@@ -102,7 +101,7 @@ class Overview:
         return "\n".join([table, "", *notes])
 
     def concerns(self) -> Iterator[str]:
-        """All that may come as a surprise. How norm layers are treated is part of the methods."""
+        """Yield a warning for each treatment that the user may not expect."""
         tensors, norms = tensors_of(self.model), norm_tensors(self.model)
         treatments = self.treatments()
 
@@ -121,12 +120,12 @@ class Overview:
                 "not projected, so they are held still. Call requires_grad_(False) on them to "
                 "confirm that. projector.report() lists all."
             )
-        if unprotected := treated(
-            UNPROTECTED, norms_too=not isinstance(self.method, AdamNSCLMethod)
-        ):
+        # Unprotected norm layers are no surprise where they are the method's default.
+        holds_norms_by_default = type(self.method).model_fields["hold_norms"].default
+        if unprotected := treated(UNPROTECTED, norms_too=holds_norms_by_default):
             yield (
-                f"{abridge(unprotected)} are not protected, as exclude or hold_norms asks, so remembered "
-                "outputs change when they do. projector.report() lists all."
+                f"{abridge(unprotected)} are not protected, as exclude or hold_norms asks, so "
+                "remembered outputs change when they do. projector.report() lists all."
             )
         unseen_adapters = [
             down.name
@@ -136,9 +135,9 @@ class Overview:
         ]
         if unseen_adapters:
             yield (
-                f"The adapters {abridge(unseen_adapters)} took no part in what was remembered, so they "
-                "are free, and remembered outputs change while they are active. To protect those, "
-                "activate them before remember."
+                f"The adapters {abridge(unseen_adapters)} took no part in what was remembered, "
+                "so they are free, and remembered outputs change while they are active. To protect "
+                "those, activate them before remember."
             )
         if coarse := [name for name in treated(PROJECTED) if _is_coarse(tensors[name].dtype)]:
             yield (
@@ -152,7 +151,7 @@ class Overview:
             )
 
     def _left_out(self) -> set[int]:
-        """The parameters of the layers that ``include`` asks to have held still."""
+        """Return the ids of the parameters that are frozen because ``include`` omits them."""
         chosen = {layer.name for layer in included(self.model, self.method)}
         others = (layer for name, layer in find_layers(self.model).items() if name not in chosen)
         return {id(part) for layer in others for part in layer.parameters}

@@ -1,8 +1,8 @@
-"""From one task's batches to the next state."""
+"""Turns one task's batches into the projector's next state."""
 
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 
 from avalanche_sd.engine.batches.runner import BatchRunner, nothing_arrived
 from avalanche_sd.engine.capture import Captured, capture
+from avalanche_sd.engine.checks import checked_memory
 from avalanche_sd.engine.layers import Layer, find_layers
 from avalanche_sd.engine.layers.adapters import fresh_adapters_in
 from avalanche_sd.engine.method import Memory, Method, Position, Rule
@@ -18,64 +19,73 @@ from avalanche_sd.engine.selection import included
 from avalanche_sd.engine.state import State
 from avalanche_sd.errors import NumericalError, ProjectionWarning, abridge
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.methods.adam_nscl import AdamNSCLMethod
-from avalanche_sd.methods.decoupling import Decoupled
-from avalanche_sd.methods.extensions.norm_ewc import Fisher
-from avalanche_sd.methods.trgp.scaling import is_scaling
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.module_tree import names_by_id, owner_of, parameters_of
 
 
 def remembered(
     state: State,
-    method: Rule,
+    method: Method,
+    rule: Rule,
     runner: BatchRunner,
     batches: Iterable[Any],
+    *,
     stream_length: int | None,
+    output_watchers: Sequence[Callable[[Any], None]],
+    added: Collection[str],
 ) -> State:
-    """``state``, grown by one task. It is not changed, nor are the model's parameters."""
-    base = method.base if isinstance(method, Decoupled) else method
-    assert isinstance(base, Method)
+    """Return ``state`` with one more task in its memories. The model is not changed.
+
+    Args:
+        rule: The method itself, or a wrapper around it.
+        output_watchers: Each is called with each output, which then has its autograd graph.
+        added: The names of the parameters that extensions have added, which are not protected.
+    """
     model, peers = runner.model, Peers(runner.model)
     tracked = [
         layer
-        for layer in included(model, base)
+        for layer in included(model, method)
         if layer.name in state.layers or layer.weight.requires_grad
     ]
-    options: dict[str, Any] = {"dense": base.needs_dense_covariance}
-    fisher = Fisher(model, base)
-    if isinstance(base, AdamNSCLMethod):
-        options["average_batches"] = base.average_batches
-    if fisher.parameters:
-        options["differentiate"] = fisher.observe
+
+    def watch(output: Any) -> None:
+        for watcher in output_watchers:
+            watcher(output)
 
     peers.share_buffers(model)
     with peers.fail_together():
-        captured = capture(runner, tracked, batches, **options)
+        captured = capture(
+            runner,
+            tracked,
+            batches,
+            differentiate=watch if output_watchers else None,
+            average_batches=method.uses_batch_means,
+            dense=method.needs_dense_covariance,
+        )
     captured = captured.pooled(peers)
     if not captured.covariances and not captured.others:
         raise nothing_arrived()
 
     held, projected = _divide(state, model, captured)
     for _, up in fresh_adapters_in(projected):
-        captured.covariances[up.name] = _of_the_bias_alone(up)
+        captured.covariances[up.name] = _bias_only_covariance(up)
     positions = [Position(name, state.tasks, stream_length) for name in projected]
-    memories = {**state.layers, **_memories(state, method, captured, positions, peers)}
+    grown = _memories(state, rule, captured, positions, peers)
+    memories = {**state.layers, **grown}
     state = replace(
         state,
         tasks=state.tasks + 1,
         layers={name: memories[name] for name in find_layers(model) if name in memories},
-        held=frozenset(held),
-        anchors=fisher.merged(state.anchors, peers),
+        held=frozenset(held.difference(added)),
     )
-    _warn_of_unseen(model, captured.called, state.protected(model))
+    _warn_of_unseen(model, captured.called, state.protected(model).union(added))
     return state
 
 
 def _divide(
     state: State, model: nn.Module, captured: Captured
 ) -> tuple[set[str], dict[str, Layer]]:
-    """All that is held still from now on, and the layers whose memory grows."""
+    """Return the names of the tensors to freeze, and the layers to project."""
     names, layers = names_by_id(model), find_layers(model)
     ran = {name: layer for name, layer in layers.items() if name in captured.covariances}
     used = captured.others | {
@@ -91,31 +101,32 @@ def _divide(
 
 
 def _aliases(model: nn.Module, used: Collection[str]) -> set[str]:
-    """Distinct parameters that are one piece of memory, so that a step of one moves the other."""
+    """Return the used parameters that share storage with another, so that both would move."""
     places = {name: part.data_ptr() for name, part in parameters_of(model).items()}
     owners = Counter(places.values())
     shared = {places[name] for name in used if places.get(name) and owners[places[name]] > 1}
     return {name for name, place in places.items() if place in shared}
 
 
-def _of_the_bias_alone(layer: Layer) -> list[Covariance]:
+def _bias_only_covariance(layer: Layer) -> list[Covariance]:
+    """Return the covariance of an input that is zero, apart from the bias's constant 1."""
     row = torch.zeros(1, layer.size, dtype=torch.float64)
     row[0, -1] = layer.bias is not None
     return [Covariance.of(row)] * layer.groups
 
 
 def _memories(
-    state: State, method: Rule, captured: Captured, positions: list[Position], peers: Peers
+    state: State, rule: Rule, captured: Captured, positions: list[Position], peers: Peers
 ) -> Mapping[str, list[Memory]]:
-    """Each layer is decomposed on one rank, so that all get the very same basis."""
+    """Return the new memories. One rank computes each, so that all get the very same basis."""
     memories = {}
     with peers.fail_together():
         for at in positions[peers.rank :: peers.count]:
             groups = captured.covariances.pop(at.layer)
-            before = state.layers.get(at.layer) or [method.empty(groups[0].size)] * len(groups)
+            before = state.layers.get(at.layer) or [rule.empty(groups[0].size)] * len(groups)
             try:
                 memories[at.layer] = [
-                    method.remember(memory, covariance, at)
+                    checked_memory(rule, memory, covariance, at)
                     for memory, covariance in zip(before, groups, strict=True)
                 ]
             except NumericalError as error:
@@ -129,12 +140,12 @@ def _memories(
 
 
 def _warn_of_unseen(model: nn.Module, called: Collection[str], seen: Collection[str]) -> None:
-    """A cache, a scripted function or a kernel of its own can hide a parameter's use."""
+    """Warn of parameters whose use a cache, a scripted function or a custom kernel may hide."""
     unseen = [
         name
         for name, part in parameters_of(model).items()
         if part.requires_grad and owner_of(name) in called
-        if name not in seen and not is_scaling(name)
+        if name not in seen
     ]
     if unseen:
         warnings.warn(

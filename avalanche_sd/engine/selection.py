@@ -17,7 +17,7 @@ _REGISTER = "Linear, convolutional and attention layers are; register_layer adds
 
 
 def included(model: nn.Module, method: Method) -> list[Layer]:
-    """The layers that may be projected."""
+    """Return the layers that ``include`` and ``exclude`` allow to be projected."""
     wanted = None if method.include is None else _matching(model, method.include)
     unwanted = _matching(model, method.exclude)
     return [
@@ -33,12 +33,13 @@ def excluded_names(model: nn.Module, method: Method) -> set[str]:
 
 
 def exempt(model: nn.Module, method: Method) -> set[str]:
-    """Names of the tensors that may change, even if remembered outputs depend on them."""
+    """Return the names of the tensors that may change, even if old outputs depend on them."""
     excluded = excluded_names(model, method)
     return excluded if method.hold_norms else excluded | norm_tensors(model).keys()
 
 
 def check_coverage(model: nn.Module, method: Method) -> None:
+    """Raise ``InputError`` if the model cannot be projected, or a pattern does not fit it."""
     check_supported(model)
     layers, modules, names = find_layers(model), modules_of(model), names_by_id(model)
 
@@ -75,7 +76,7 @@ def check_coverage(model: nn.Module, method: Method) -> None:
 
 
 def _matching(model: nn.Module, patterns: Sequence[str]) -> set[int]:
-    """The ids of the tensors whose name matches, or that of a module around them."""
+    """Return the ids of the tensors that match by their own name or an enclosing module's."""
     return {
         id(tensor)
         for name, tensor in (every_name(model) if patterns else ())

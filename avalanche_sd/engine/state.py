@@ -1,106 +1,105 @@
 """All that a projector has learned, and the format in which users store it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 
+from avalanche_sd.engine.checks import in_float64, is_well_formed
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.engine.method import Memory, Rule
 from avalanche_sd.errors import InputError, abridge
-from avalanche_sd.maths.linalg import to_cpu_float64
 from avalanche_sd.utils.module_tree import names_by_id, tensors_of
 from avalanche_sd.utils.nested import map_tensors, tensors_in
 
 FORMAT = 1
-
-#: One task's ``Q - I`` under TRGP: by layer, then by the position of the old task that it scales.
-Offsets = dict[str, dict[int, Tensor]]
-#: The ``importance`` and ``centre`` of each norm parameter, under the null-space methods.
-Anchors = Mapping[str, Mapping[str, Tensor]]
+#: Every other key of a stored state belongs to an extension.
+OWN_KEYS = ("format", "method", "tasks", "layers", "held", "labels")
+#: Format 1 has these two keys even when no extension fills them.
+_ALWAYS_WRITTEN = ("scalings", "anchors")
 
 
 @dataclass(frozen=True)
 class State:
+    #: The number of tasks that have been remembered.
     tasks: int = 0
-    #: For each projected layer, one memory per group.
+    #: For each projected layer, one memory for each of its groups.
     layers: Mapping[str, list[Memory]] = field(default_factory=dict)
-    #: Names of the parameters and buffers that are held still.
+    #: The names of the parameters and buffers that are frozen, because they cannot be projected.
     held: frozenset[str] = frozenset()
-    #: The label of each task, in the order they were remembered.
+    #: The label of each task, in the order in which they were remembered.
     labels: tuple[int, ...] = ()
-    #: By task label.
-    scalings: Mapping[int, Offsets] = field(default_factory=dict)
-    anchors: Anchors = field(default_factory=dict)
+    #: What each extension stores, by its state key.
+    stored: Mapping[str, Mapping[Any, Any]] = field(default_factory=dict)
 
-    def to_dict(self, variant: str) -> dict[str, Any]:
+    def to_dict(self, name: str) -> dict[str, Any]:
+        """Return a copy in the stored format. ``name`` identifies the method that made it."""
         return {
             "format": FORMAT,
-            "method": variant,
+            "method": name,
             "tasks": self.tasks,
             "layers": map_tensors(Tensor.clone, self.layers),
             "held": sorted(self.held),
             "labels": list(self.labels),
-            "scalings": map_tensors(Tensor.clone, self.scalings),
-            "anchors": map_tensors(Tensor.clone, self.anchors),
+            **{key: {} for key in _ALWAYS_WRITTEN},
+            **map_tensors(Tensor.clone, self.stored),
         }
 
     @classmethod
-    def from_dict(cls, stored: Any, variant: str, method: Rule) -> "State":
-        if not isinstance(stored, Mapping) or "format" not in stored:
+    def from_dict(cls, saved: Any, name: str, rule: Rule, extensions: Collection[str]) -> "State":
+        """Read what ``to_dict`` returned, for a projector with this rule and these extensions."""
+        if not isinstance(saved, Mapping) or "format" not in saved:
             raise InputError("This is no projector state. Pass what state_dict() returned.")
-        if stored["format"] != FORMAT:
+        if saved["format"] != FORMAT:
             raise InputError(
-                f"The state has format {stored['format']!r}, but this release reads format "
+                f"The state has format {saved['format']!r}, but this release reads format "
                 f"{FORMAT}. Upgrade avalanche-sd."
             )
-        if stored.get("method") != variant:
+        if saved.get("method") != name:
             raise InputError(
-                f"The state was saved by {stored.get('method')!r}, but this projector is "
-                f"{variant!r}. Build it with the same method and decoupling."
+                f"The state was saved by {saved.get('method')!r}, but this projector is "
+                f"{name!r}. Build it with the same method and decoupling."
             )
-        try:
-            stored = map_tensors(lambda tensor: to_cpu_float64(tensor).clone(), stored)
-            tasks = int(stored["tasks"])
+        with reading_state():
+            saved = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), saved)
+            others = {key: saved[key] for key in saved if key not in OWN_KEYS}
+            if unclaimed := [
+                key
+                for key, entry in others.items()
+                if key not in extensions and isinstance(entry, dict) and entry
+            ]:
+                raise InputError(
+                    f"The state holds that of the extension {abridge(unclaimed)}, which this "
+                    "projector lacks. Build it with the same extensions."
+                )
+            tasks = int(saved["tasks"])
             state = cls(
                 tasks,
-                stored["layers"],
-                frozenset(stored["held"]),
-                tuple(map(int, stored.get("labels", range(tasks)))),
-                stored.get("scalings", {}),
-                stored.get("anchors", {}),
+                in_float64(saved["layers"]),
+                frozenset(saved["held"]),
+                tuple(map(int, saved.get("labels", range(tasks)))),
+                {key: dict(others.get(key, {})) for key in extensions},
             )
-            finite = all(tensor.isfinite().all() for tensor in tensors_in(stored))
-            differing = {
-                key
-                for memory in chain(*state.layers.values())
-                for key in memory.keys() ^ method.empty(0).keys()
-            }
-            intact = finite and state._is_intact(method)
-        except (LookupError, TypeError, ValueError, AttributeError):
-            intact, differing = False, set()
-        if differing == {"ranking"} and not variant.endswith("-sd"):
-            raise InputError(
-                "Only one of the state and this projector has a softness. Build the projector as "
-                "the one that saved the state."
-            )
-        if not intact:
-            raise InputError("The projector state is damaged. Load another copy.")
+            if not (
+                len(state.labels) == tasks
+                and all(tensor.isfinite().all() for tensor in tensors_in(saved))
+                and all(is_well_formed(memory, rule) for memory in chain(*state.layers.values()))
+            ):
+                raise damaged()
         return state
 
     def protected(self, model: nn.Module) -> set[str]:
-        """Names of all that is projected or held still."""
+        """Return the names of all parameters and buffers that are projected or frozen."""
         layers = find_layers(model)
-        projected = {id(part) for name in self.layers for part in layers[name].parameters}
+        projected = {id(each) for name in self.layers for each in layers[name].parameters}
         return {name for key, name in names_by_id(model).items() if key in projected} | self.held
 
     def check_fits(self, model: nn.Module) -> None:
-        layers = find_layers(model)
-        tensors = tensors_of(model)
-        named = self.held | self.anchors.keys()
-        if missing := sorted((self.layers.keys() - layers.keys()) | (named - tensors.keys())):
+        layers, tensors = find_layers(model), tensors_of(model)
+        if missing := sorted((self.layers.keys() - layers.keys()) | (self.held - tensors.keys())):
             raise InputError(
                 f"The projector remembers {abridge(missing)}, which the model lacks. "
                 "Use the architecture that it remembered, with all heads grown, and add "
@@ -114,35 +113,18 @@ class State:
                     f"group(s), but the projector remembers {sum(sizes)} in {len(sizes)}. "
                     "Use the architecture that it remembered."
                 )
-        for name, anchor in self.anchors.items():
-            if anchor["centre"].shape != tensors[name].shape:
-                raise InputError(
-                    f"{name!r} has shape {list(tensors[name].shape)}, but the projector remembers "
-                    f"{list(anchor['centre'].shape)}. Use the architecture that it remembered."
-                )
 
-    def _is_intact(self, method: Rule) -> bool:
-        def kinds(memory: Memory) -> dict[str, type]:
-            return {key: type(part) for key, part in memory.items()}
 
-        def shape_of_scaling(layer: str, old: int) -> tuple[int, int, int]:
-            ranks = [len(memory["columns"][old]) for memory in self.layers[layer]]
-            return len(ranks), max(ranks), max(ranks)
+@contextmanager
+def reading_state() -> Iterator[None]:
+    """Report the errors that a malformed state causes as damage."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise damaged() from error
 
-        return (
-            len(self.labels) == self.tasks
-            and all(
-                kinds(memory) == kinds(method.empty(0)) and method.is_intact(memory)
-                for memory in chain(*self.layers.values())
-            )
-            and all(
-                offset.shape == shape_of_scaling(layer, old)
-                for offsets in self.scalings.values()
-                for layer, by_old_task in offsets.items()
-                for old, offset in by_old_task.items()
-            )
-            and all(
-                anchor["importance"].shape == anchor["centre"].shape
-                for anchor in self.anchors.values()
-            )
-        )
+
+def damaged() -> InputError:
+    return InputError("The projector state is damaged. Load another copy.")

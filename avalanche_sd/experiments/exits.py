@@ -39,7 +39,7 @@ def exit_status(action: Callable[[], object]) -> int:
     except (NumericalError, IncompleteError) as error:
         return _fail(error, 1)
     except OSError as error:
-        return _fail(f"{error}. Mend that, and run the same command to resume.", 1)
+        return _fail(f"{error}. Correct that, and run the same command to resume.", 1)
     except KeyboardInterrupt as error:
         status = 143 if isinstance(error, _Terminated) else 130
         return _fail("interrupted. Run the same command to resume.", status)

@@ -1,11 +1,13 @@
 """Constraints on a layer's weight updates, and the operator that applies them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from avalanche_sd.errors import InputError
 from avalanche_sd.maths.bases import span, stack
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.linalg import complement
@@ -13,14 +15,14 @@ from avalanche_sd.maths.precision import exact_products
 from avalanche_sd.maths.ranks import numerical_rank
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Constraint:
     """Describes how far a layer's weight update is suppressed along each protected direction.
 
     A method returns one from ``constrain``, for each group of each layer. An update ``step`` of
     shape ``[out, d]`` becomes ``gain * (step - step U diag(strengths) Uᵀ)``, where ``U`` is the
     basis. ``d`` is the number of inputs of the layer, plus one if it has a bias, which is treated
-    as the last column of the weight. Both tensors are float64 and on the CPU.
+    as the last column of the weight. Both tensors are moved to float64 on the CPU.
 
     Attributes:
         basis: The protected input directions, as the orthonormal columns of a ``d x k`` tensor.
@@ -37,6 +39,34 @@ class Constraint:
     strengths: Tensor
     gain: float = 1.0
     spaces: Mapping[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        basis, strengths = self.basis, self.strengths
+        are_tensors = isinstance(basis, Tensor) and isinstance(strengths, Tensor)
+        if not (are_tensors and basis.ndim == 2 and strengths.shape == basis.shape[1:]):
+            raise InputError(
+                "A Constraint needs a d x k tensor as its basis, and a tensor of k strengths, such "
+                "as basis.new_full((basis.shape[1],), 0.5)."
+            )
+        for name in ("basis", "strengths"):
+            object.__setattr__(self, name, getattr(self, name).to("cpu", torch.float64))
+        if not ((self.strengths >= 0) & (self.strengths <= 1)).all():
+            raise InputError(
+                f"A Constraint's strengths should lie between 0 and 1, but range from "
+                f"{float(strengths.min()):g} to {float(strengths.max()):g}. Clamp them, or correct "
+                "the method's settings."
+            )
+        if not 0 <= self.gain < math.inf:
+            raise InputError(
+                f"A Constraint's gain should be finite and at least 0, not {self.gain}."
+            )
+        # One fixed vector tests UᵀU = I at a small share of the cost of forming that product.
+        probe = torch.arange(1, len(strengths) + 1, dtype=torch.float64).sin()
+        if not torch.allclose(self.basis.T @ (self.basis @ probe), probe, rtol=0, atol=1e-3):
+            raise InputError(
+                "The columns of a Constraint's basis should be orthonormal. Pass them through "
+                "torch.linalg.qr or avalanche_sd.subspace.subspace_sum first."
+            )
 
     @property
     def is_hard(self) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from avalanche_sd.maths.linalg import Spectrum, eigh, orthonormalise
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Covariance:
     """The uncentred covariance ``C = Σ x xᵀ`` of a layer's input vectors ``x``, of length ``d``.
 

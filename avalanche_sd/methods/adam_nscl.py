@@ -5,31 +5,44 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field
 from torch import Tensor
 
+from avalanche_sd.engine.extension import Extension
 from avalanche_sd.engine.method import Memory, Method, Position
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.ranks import ratio_rank
+from avalanche_sd.methods.extensions.norm_ewc import NormEWC
 from avalanche_sd.utils.settings import Count, NonNegative, Real
 
 Ratio = Annotated[Real, Field(ge=1)]
 
 
 class AdamNSCLMethod(Method):
-    """Protects each direction of the summed covariance that stands well above the weakest."""
+    """Protects each eigenvector of the summed covariance whose eigenvalue is not near the least."""
 
-    #: The paper's ``a``: eigenvalues up to this multiple of the smallest are free.
     ratio: Ratio | None = None
-    #: The smallest eigenvalue counts as at least this share of the largest.
+    """The paper's ``a``: eigenvalues up to this multiple of the smallest are free. ``None`` means
+    ``default_ratio``, or under Space Decoupling its ε for I."""
     floor: Annotated[Real, Field(ge=1e-12, le=1)] = 1e-7
+    """The smallest eigenvalue counts as at least this share of the largest."""
     frobenius_gain: bool = True
-    #: The weight of the EWC penalty on norm layers.
+    """Whether to divide steps by the Frobenius norm of the projection matrix."""
     norm_penalty: NonNegative = 100.0
-    #: Take each batch's mean for one example, as the authors' code does.
+    """The weight of the EWC penalty on normalisation layers."""
     average_batches: bool = False
+    """Whether to take each batch's mean input for one example, as the authors' code does."""
     samples: Count | None = None
     hold_norms: bool = False
 
     default_ratio: ClassVar[float] = 10.0
     epsilons: ClassVar[tuple[float, float]] = (5.0, 12.0)
+    restarts_optimizer: ClassVar[bool] = True
+    baseline_preset: ClassVar[str] = "naive-adam"
+
+    @property
+    def uses_batch_means(self) -> bool:
+        return self.average_batches
+
+    def make_extensions(self) -> list[Extension]:
+        return [NormEWC(weight=self.norm_penalty)]
 
     def empty(self, size: int) -> Memory:
         memory = super().empty(size)
@@ -41,6 +54,7 @@ class AdamNSCLMethod(Method):
         return {"basis": self.historic_space(memory, total, at), "ranking": total.matrix}
 
     def historic_space(self, memory: Memory, total: Covariance, at: Position) -> Tensor:
+        """Return the directions to protect, given the sum of all tasks' covariances."""
         spectrum = total.spectrum()
         return spectrum.leading(self.rank(spectrum.values, self.ratio_at(at), total)).vectors
 
@@ -51,6 +65,7 @@ class AdamNSCLMethod(Method):
         return ratio_rank(values, epsilon, self.smallest(whole))
 
     def smallest(self, covariance: Covariance) -> float:
+        """Return the smallest eigenvalue, or the floor if that is higher."""
         values = covariance.spectrum().values
         smallest = 0.0 if covariance.is_thin else float(values[-1])
         return max(smallest, self.floor * float(values[0]))
@@ -65,7 +80,10 @@ class AdamNSCLMethod(Method):
         return covariance
 
     def under_decoupling(self, stability_epsilon: float | None) -> Self:
-        """By default S̄ holds all that Î could keep. An ε that cuts nothing leaves it alone."""
+        """Unless ``ratio`` is set, use I's ε for it, so that S̄ holds all that Î could keep.
+
+        An ε below 1 truncates nothing and is no valid ratio, so it leaves the default as it is.
+        """
         epsilon = self.epsilons[0] if stability_epsilon is None else stability_epsilon
         return self if self.ratio or epsilon < 1 else self.model_copy(update={"ratio": epsilon})
 

@@ -1,7 +1,4 @@
-"""Advanced Null Space (Kong, Liu, Wang and Tao, ECCV 2022).
-
-Here are its spaces. ``companions/distillation.py`` has its teacher.
-"""
+"""Advanced Null Space (Kong, Liu, Wang and Tao, ECCV 2022)."""
 
 from typing import Annotated, ClassVar
 
@@ -9,10 +6,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from avalanche_sd.engine.extension import Extension
 from avalanche_sd.engine.method import Memory, Position
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.linalg import eigh
 from avalanche_sd.methods.adam_nscl import AdamNSCLMethod, Ratio
+from avalanche_sd.methods.extensions.distillation import Distillation
 from avalanche_sd.utils.settings import Count, Integer, NonNegative, Positive, Share
 
 #: Squared singular values this close count as equal.
@@ -22,23 +21,36 @@ TIE = 1e-6
 class AdNSMethod(AdamNSCLMethod):
     """Adam-NSCL with a tightening ratio, and a null space shared with the previous one."""
 
-    #: The ratio at the end of the stream. ``None`` is 150, or ``ratio`` if that is set.
     last_ratio: Ratio | None = None
-    #: The length of the stream. Where it is unknown, the ratio stays as it began.
+    """The ratio at the end of the stream. ``None`` means ``ratio`` if that is set, or else 150."""
     tasks: Count | None = None
-    #: The shared null space's dimension, as a share of the mean of the two that it is made from.
+    """The number of tasks, by default the stream's. If it is unknown, the ratio stays constant."""
     shared_rank: Share = 0.9
+    """The shared null space's dimension, as a share of the mean of the two it is made from."""
 
-    #: The weight β of the intra-task distillation.
     distillation: NonNegative = 0.5
+    """The weight β of the intra-task distillation."""
     temperature: Positive = 2.0
+    """The temperature of the distillation's softmax."""
     head_epochs: Annotated[Integer, Field(ge=0)] = 10
+    """The epochs for which the teacher's head is fitted."""
     head_lr: Positive = 2e-3
-    #: Run the teacher once for each example, where batches say which examples they hold.
+    """The learning rate with which the teacher's head is fitted."""
     store_logits: bool = True
+    """Under ``TensorBatches``, whether to run the teacher only once for each example."""
 
     default_ratio: ClassVar[float] = 160.0
     needs_dense_covariance: ClassVar[bool] = True
+
+    def make_extensions(self) -> list[Extension]:
+        distillation = Distillation(
+            weight=self.distillation,
+            temperature=self.temperature,
+            head_epochs=self.head_epochs,
+            head_lr=self.head_lr,
+            store_logits=self.store_logits,
+        )
+        return [*super().make_extensions(), *([distillation] if self.distillation else [])]
 
     def ratio_at(self, at: Position) -> float:
         first, last = super().ratio_at(at), self.last_ratio or self.ratio or 150.0
@@ -61,7 +73,10 @@ class AdNSMethod(AdamNSCLMethod):
         return torch.cat([clear, self._most_used(tied, total)[:, :rest]], dim=1)
 
     def _most_used(self, space: Tensor, total: Covariance) -> Tensor:
-        """Orders a tie by energy, and unused directions by position, so rounding has no say."""
+        """Order tied directions by their energy, and unused ones by position.
+
+        Otherwise floating-point noise would decide which of them are protected.
+        """
         position = torch.linspace(1, 0, total.size, dtype=space.dtype).diag()
         nudge = (self.smallest(total) or 1.0) * 1e-2 * position
         return Covariance(total.dense() + nudge).spectrum_inside(space).vectors

@@ -1,7 +1,8 @@
 """Space Decoupling (Zhao et al., CVPR 2023), reconstructed from its abstract and supplement.
 
-The historic space S̄ splits into a stability space I, where tasks meet, and a plasticity space
-R, the rest. Each is cut by its own ε, to Î and R̂, and held with its own ζ.
+The historic space S̄ splits into a stability space I, where the tasks' spaces intersect, and a
+plasticity space R, the rest. Each is truncated by its own ε, to Î and R̂, and protected with its
+own slack ζ.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,9 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from avalanche_sd.engine.checks import checked_constraint, checked_memory
 from avalanche_sd.engine.method import Memory, Method, Position, Rule
+from avalanche_sd.errors import InputError
 from avalanche_sd.maths import bases
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
@@ -31,7 +34,7 @@ class SpaceDecoupling(Settings):
         plasticity_epsilon: ε for R: 0.92, or 12.
         stability_zeta: ζ, the slack on Î. 0 is hard projection.
         plasticity_zeta: ζ on R̂.
-        strength: how hard a direction with eigenvalue λ is held: ``λ / (λ + ζ)`` for
+        strength: how strongly a direction with eigenvalue λ is protected: ``λ / (λ + ζ)`` for
             ``"ridge"``, ``1 - ζ`` for ``"constant"``.
         min_cosine: the cosine from which a direction counts as shared by two spaces.
         accumulate: whether I keeps earlier tasks' overlaps too, and not only the latest.
@@ -49,7 +52,11 @@ class SpaceDecoupling(Settings):
 
 
 class Decoupled(Rule):
-    """Any base method, with Space Decoupling. The base's own memory is left as it is."""
+    """Wraps any method in Space Decoupling.
+
+    It adds the entries ``"stability"`` and ``"ranking"`` to the method's memory, and restricts the
+    method's constraint to Î and R̂.
+    """
 
     base: Method
     settings: SpaceDecoupling
@@ -80,7 +87,7 @@ class Decoupled(Rule):
         return {**self.base.empty(size), "stability": nothing, "ranking": nothing.T}
 
     def remember(self, memory: Memory, covariance: Covariance, at: Position) -> Memory:
-        grown = self.base.remember(memory, covariance, at)
+        grown = checked_memory(self.base, self._base_memory(memory), covariance, at)
         stability = memory["stability"]
         if self.settings.split:
             min_cosine = self.settings.min_cosine
@@ -97,8 +104,10 @@ class Decoupled(Rule):
         plasticity = bases.without(memory["basis"], stability)
         stable = self._approximate(stability, self.epsilons[0], ranking)
         plastic = self._approximate(plasticity, self.epsilons[1], ranking)
+        own = checked_constraint(self.base, self._base_memory(memory))
         basis, strengths = _restrict(
-            self.base.constrain(memory),
+            own,
+            memory["basis"],
             torch.cat([stable.vectors, plastic.vectors], dim=1),
             torch.cat(
                 [
@@ -113,22 +122,44 @@ class Decoupled(Rule):
             "R": plasticity.shape[1],
             "R_hat": len(plastic.values),
         }
-        return Constraint(basis, strengths, self.base.gain(strengths, len(basis)), spaces)
+        # A gain that comes from the method's formula is computed anew for these strengths.
+        follows_formula = own.gain == self.base.gain(own.strengths, len(basis))
+        gain = self.base.gain(strengths, len(basis)) if follows_formula else own.gain
+        return Constraint(basis, strengths, gain, spaces)
+
+    def _base_memory(self, memory: Memory) -> Memory:
+        """Return the memory as the method would have it without Space Decoupling."""
+        return {key: memory[key] for key in self.base.empty(0)}
 
     def _approximate(self, space: Tensor, epsilon: float, ranking: Covariance) -> Spectrum:
+        """Return the leading directions of ``space``, as many as the method's rank rule keeps."""
         spectrum = ranking.spectrum_inside(space)
         return spectrum.leading(self.base.rank(spectrum.values, epsilon, ranking))
 
     def _strengths(self, values: Tensor, zeta: float) -> Tensor:
-        """The supplement gives ζ's values but not its formula. This is the one place for it."""
+        """Return the strength of each direction. The supplement gives ζ but not this formula."""
         if self.settings.strength == "constant" or zeta == 0:
             return torch.full_like(values, 1 - zeta)
         return values / (values + zeta)
 
 
-def _restrict(base: Constraint, kept: Tensor, strengths: Tensor) -> tuple[Tensor, Tensor]:
-    """Diagonalise ``K D^½ (Kᵀ A K) D^½ Kᵀ``, with ``A`` the operator that ``base`` removes."""
-    if base.is_hard:  # A is the identity on S̄, and K lies in S̄
+def decouple(method: Method, settings: SpaceDecoupling | None) -> Rule:
+    """Return the method under Space Decoupling, or as it is if ``settings`` is ``None``."""
+    if settings is None:
+        return method
+    if not isinstance(settings, SpaceDecoupling):
+        raise InputError(f"decoupling should be SpaceDecoupling() or None (got {settings!r}).")
+    return Decoupled(base=method.under_decoupling(settings.stability_epsilon), settings=settings)
+
+
+def _restrict(
+    base: Constraint, historic: Tensor, kept: Tensor, strengths: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the eigenvectors and eigenvalues of ``K D^½ (Kᵀ A K) D^½ Kᵀ``.
+
+    ``K`` is ``kept``, ``D`` holds the ``strengths``, and ``A`` is what ``base`` removes.
+    """
+    if base.is_hard and torch.equal(base.basis, historic):  # A is the identity on K
         return kept, strengths
     half = strengths.sqrt()[:, None] * (kept.T @ base.basis) * base.strengths.sqrt()
     values, rotation = eigh(half @ half.T)

@@ -1,10 +1,9 @@
 """Gradient Projection Memory (Saha, Garg and Roy, ICLR 2021)."""
 
 from collections.abc import Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 from pydantic import Field
-from torch import Tensor
 
 from avalanche_sd.engine.method import Memory, Method, Position
 from avalanche_sd.errors import InputError
@@ -20,11 +19,13 @@ class GPMMethod(Method):
     """Grows the basis by the fewest directions that cover ``threshold`` of each task's energy."""
 
     threshold: Threshold = DEFAULT
+    """The share of each task's input energy that the basis must cover. At 1 it protects all that
+    the data spans. A dict sets it by module name or pattern."""
     threshold_step: Annotated[Real, Field(ge=0, le=1)] = 0.0
-    #: If set, each eigenvector of the summed covariances is held at ``λ / (λ + softness)``.
+    """This is added to the threshold with each task, up to 1."""
     softness: Positive | None = None
-
-    epsilons: ClassVar[tuple[float, float]] = (0.99, 0.92)
+    """If set, every direction is protected with the strength ``λ / (λ + softness)``, where λ is its
+    share of a task's energy, summed over the tasks."""
 
     def empty(self, size: int) -> Memory:
         memory = super().empty(size)
@@ -43,25 +44,23 @@ class GPMMethod(Method):
         return Constraint(vectors, values / (values + self.softness))
 
     def is_intact(self, memory: Memory) -> bool:
+        if memory.keys() ^ self.empty(0).keys() == {"ranking"}:
+            raise InputError(
+                "Only one of the state and this projector has a softness. Build the projector as "
+                "the one that saved the state."
+            )
         fits = not self.softness or memory["ranking"].shape[1] == len(memory["basis"])
         return super().is_intact(memory) and fits
 
     def grow(self, memory: Memory, covariance: Covariance, at: Position) -> Memory:
-        """The historic space after one more task."""
+        """Return the memory's basis after one more task."""
         residual = covariance.outside(memory["basis"]).spectrum()
         new = residual.leading(energy_rank(residual.values, self.share(at), covariance.trace()))
         return {"basis": bases.extend(memory["basis"], new.vectors)}
 
     def share(self, at: Position) -> float:
-        """The threshold of this layer and task."""
+        """Return the threshold for this layer and task."""
         return threshold_of(self.threshold, at.layer) + at.task * self.threshold_step
-
-    def rank(self, values: Tensor, epsilon: float, whole: Covariance) -> int:
-        return len(values) if epsilon == 1 else energy_rank(values, epsilon, float(values.sum()))
 
     def check(self, layers: Sequence[str]) -> None:
         check_patterns(self.threshold, layers)
-
-    def check_epsilon(self, name: str, epsilon: float) -> None:
-        if epsilon > 1:
-            raise InputError(f"{name} is a share of energy here, so at most 1 (got {epsilon}).")

@@ -12,10 +12,11 @@ from avalanche_sd.utils.settings import NonNegative
 
 
 class SGPMethod(GPMMethod):
-    """GPM's basis, with each direction held only as hard as the tasks rely on it."""
+    """Keeps GPM's basis, and protects each direction only as strongly as the tasks rely on it."""
 
-    #: At 0 importance is proportional to amplitude; the higher, the nearer to GPM.
     alpha: NonNegative = 10.0
+    """At 0, a direction's importance is proportional to its singular value. The higher it is, the
+    more strongly weak directions are protected, and the nearer the method is to GPM."""
 
     @field_validator("softness")
     @classmethod

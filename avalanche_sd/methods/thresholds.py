@@ -1,4 +1,4 @@
-"""A share of energy that may differ by layer."""
+"""The setting ``threshold``: one share of energy for all layers, or one for each."""
 
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -27,7 +27,7 @@ Threshold = Annotated[float | dict[str, float], BeforeValidator(_validate)]
 
 
 def threshold_of(threshold: Threshold, layer: str) -> float:
-    """The layer's own entry, or else that of the longest pattern that matches it."""
+    """Return the layer's own entry, or else that of the longest pattern that matches it."""
     if not isinstance(threshold, dict):
         return threshold
     if layer in threshold:

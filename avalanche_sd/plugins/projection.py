@@ -1,46 +1,90 @@
 """Forwards the events of Avalanche's training loop to a ``Projector``."""
 
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 from avalanche.core import SupervisedPlugin
-from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.templates import SupervisedTemplate
-from torch import Tensor
-from torch.utils.data import ConcatDataset
 
-from avalanche_sd.engine.batches.runner import Forward
-from avalanche_sd.engine.batches.sampling import Indexed
-from avalanche_sd.errors import InputError
+from avalanche_sd.engine.batches.runner import BatchRunner
+from avalanche_sd.errors import InputError, abridge
 from avalanche_sd.methods.decoupling import SpaceDecoupling
+from avalanche_sd.methods.registry import ExtensionChoice, MethodChoice
+from avalanche_sd.plugins import task_routing
 from avalanche_sd.plugins.backlog import Backlog, is_online
 from avalanche_sd.plugins.sorted_data import warn_if_sorted
+from avalanche_sd.plugins.strategy_access import (
+    StrategyRunner,
+    another_plugin_has,
+    indexed,
+    is_stock,
+    whole_stream,
+)
+from avalanche_sd.plugins.task_ending import TaskEnding
 from avalanche_sd.projector import Projector
 
 
-class ProjectionPlugin(SupervisedPlugin):
-    """Protects earlier experiences while one trains, and then remembers that one too."""
+class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
+    """Protects earlier experiences while one trains, and then remembers that one too.
 
-    #: The method's name.
-    method: str
+    Args:
+        method: A method's name, class or instance, as for ``Projector``. By default it is GPM.
+        decoupling: Turns Space Decoupling on.
+        extensions: Further extensions, as instances, classes or names.
+        seed: Seeds the choice of examples.
+        rebuild_every: The examples between rebuilds of the bases, on an online stream.
+        **settings: The fields of the method's class, such as ``samples`` and ``threshold``.
+    """
+
+    #: A subclass may choose the method here, in place of the argument.
+    method: ClassVar[MethodChoice | None] = None
 
     def __init__(
         self,
+        method: MethodChoice | None = None,
         *,
         decoupling: SpaceDecoupling | None = None,
+        extensions: Sequence[ExtensionChoice] = (),
         seed: int = 0,
         rebuild_every: int | None = None,
         **settings: Any,
     ) -> None:
         super().__init__()
-        self.projector = Projector(None, self.method, decoupling=decoupling, seed=seed, **settings)
-        self._backlog = Backlog(rebuild_every)
-        self._gradients_are_final = self._gradients_are_untouched = True
-        self._has_warned = False
+        if method is not None and self.method is not None:
+            raise InputError(
+                f"{type(self).__name__} has its own method. Use ProjectionPlugin(method=...)."
+            )
+        self.projector = Projector(
+            None,
+            method or self.method or "gpm",
+            decoupling=decoupling,
+            extensions=extensions,
+            seed=seed,
+            **settings,
+        )
+        self._extensions = self.projector.extensions
+        self._wraps_steps = bool(self._extensions.with_hook("around_step"))
+        self._has_penalty = bool(self._extensions.with_hook("penalty"))
+        self._ending = TaskEnding(self._end_task)
+        self._backlog, self._rebuild_every = Backlog(rebuild_every), rebuild_every
+        #: Whether nothing edits the gradients after this plugin's ``after_backward``.
+        self._gradients_are_final = True
+        #: Whether nothing reads or edits them before it either, as the fast path needs.
+        self._gradients_are_untouched = True
+        self._has_warned_of_order = False
 
     def __init_subclass__(cls, supports_distributed: bool = True, **kwargs: Any) -> None:
         super().__init_subclass__(supports_distributed=supports_distributed, **kwargs)
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether some experiences have trained and are not remembered yet."""
+        return bool(self._backlog.datasets)
+
+    @property
+    def is_training_again(self) -> bool:
+        """Whether an extension is repeating the epochs of an experience that has trained."""
+        return self._ending.is_training_again
 
     def before_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         others = [plugin for plugin in strategy.plugins if plugin is not self]
@@ -50,130 +94,127 @@ class ProjectionPlugin(SupervisedPlugin):
         # Strategies append their own plugins, so users cannot arrange this themselves.
         place = others.index(strategy.evaluator)
         strategy.plugins = [*others[:place], self, *others[place:]]
-        if self.projector._model is strategy.model and self.projector._state.tasks:
+        if self.projector.is_bound_to(strategy.model) and self.projector.tasks:
             self.projector.attach(strategy.optimizer)  # other plugins may run the model before us
+        if self._extensions.needs_task_labels:
+            task_routing.install(self.projector, strategy)
 
     def after_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        if not self._backlog.datasets:
+        strategy.plugins = [plugin for plugin in strategy.plugins if plugin is not self._ending]
+        if not self.has_backlog:
             self.projector.detach()
 
     def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        if self._extensions.needs_task_labels:
+            task_routing.check_labels(self.projector, strategy.experience)
+        if self._extensions.with_hook("end_task"):
+            self._check_can_end(strategy)
+            others = [plugin for plugin in strategy.plugins if plugin is not self._ending]
+            strategy.plugins = [self._ending, *others]
         if self._backlog.is_due_before(strategy.experience):
             self._remember(strategy)
-        self._gradients_are_final = not _any_plugin_has(strategy, "before_update") and _is_stock(
+        self._gradients_are_final = is_stock(
             strategy, "training_epoch", "optimizer_step"
-        )
+        ) and not another_plugin_has(strategy, self, "before_update")
         self._gradients_are_untouched = (
             self._gradients_are_final
-            and not _any_plugin_has(strategy, "after_backward")
-            and _is_stock(strategy, "backward")
+            and is_stock(strategy, "backward")
+            and not another_plugin_has(strategy, self, "after_backward")
         )
-        stream = whole_stream(strategy.experience)
-        self.projector._stream_length = None if stream is None else len(stream)
-        if self.projector._model is not strategy.model:
-            self.projector.model = strategy.model
+        self.projector.bind(strategy.model)
         self.projector.attach(strategy.optimizer)
+        if self._extensions.needs_task_labels or not self.has_backlog:
+            runner = _task_runner(strategy)
+            for task, batches in self._training_tasks(strategy):
+                self.projector.begin_task(
+                    batches, task=task, forward=runner.forward, criterion=runner.criterion
+                )
 
-        def criterion(output: Any, targets: Any) -> Tensor:
-            strategy.mb_output = output
-            return strategy.criterion()
-
-        with self._feeding(strategy) as forward:
-            for task, batches in self._openings(strategy):
-                self.projector.begin_task(batches, task=task, forward=forward, criterion=criterion)
+    def before_forward(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        if self._wraps_steps:
+            labels = strategy.mb_task_id if hasattr(strategy.experience, "task_labels") else None
+            self._extensions.begin_step(self._step_runner(strategy), strategy.mbatch, labels)
 
     def before_backward(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        if self.projector._has_penalty:
-            with self._feeding(strategy) as forward:
-                batch, output = strategy.mbatch, strategy.mb_output
-                strategy.loss = strategy.loss + self.projector.penalty(
-                    batch, output, forward=forward
-                )
+        if self._has_penalty:
+            runner, batch = self._step_runner(strategy), strategy.mbatch
+            if terms := self._extensions.penalties(runner, batch, strategy.mb_output):
+                strategy.loss = strategy.loss + sum(terms[1:], terms[0])
         if self._gradients_are_untouched:
-            self.projector._expect_backward(strategy.optimizer, strategy.loss)
+            self.projector.before_backward(strategy.optimizer, strategy.loss)
 
     def after_backward(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        if self._gradients_are_final:  # otherwise the step does it, after the last edit
-            self.projector._project_gradients(strategy.optimizer, final=True)
+        self._extensions.end_step()
+        if self._gradients_are_final:  # otherwise the optimizer's hook does it, after the last edit
+            self.projector.project_gradients(strategy.optimizer, final=True)
 
     def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self._backlog.add(strategy.experience)
         if self._backlog.is_due_after(strategy.experience):
             self._remember(strategy)
 
+    def before_eval(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self._extensions.abandon_step()  # in case training was interrupted
+        if self._extensions.needs_task_labels:
+            self.projector.bind(strategy.model)  # its state may have been loaded, not trained
+            task_routing.install(self.projector, strategy)
+
     def before_eval_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        if not self._has_warned and not kwargs.get("shuffle"):
-            self._has_warned = warn_if_sorted(strategy)
+        if not self._has_warned_of_order and not kwargs.get("shuffle"):
+            self._has_warned_of_order = warn_if_sorted(strategy)
+
+    def _check_can_end(self, strategy: SupervisedTemplate) -> None:
+        experience = strategy.experience
+        has_several = self._extensions.needs_task_labels and len(set(experience.task_labels)) > 1
+        if is_online(experience) or self._rebuild_every is not None or has_several:
+            raise InputError(
+                f"{abridge(self._extensions.with_hook('end_task'))} acts at the end of each task, "
+                "so each experience must be one whole task. Use a stream that is not online and "
+                "has one task label in each experience, and leave out rebuild_every."
+            )
+
+    def _end_task(self, strategy: SupervisedTemplate, train: Callable[[], None]) -> None:
+        ((task, batches),), runner = self._training_tasks(strategy), _task_runner(strategy)
+        self.projector.end_task(
+            batches, train=train, task=task, forward=runner.forward, criterion=runner.criterion
+        )
 
     def _remember(self, strategy: SupervisedTemplate) -> None:
+        stream, datasets = whole_stream(strategy.experience), self._backlog.datasets
+        tasks: Sequence[tuple[int | None, Any]] = (
+            task_routing.by_label(strategy, datasets)
+            if self._extensions.needs_task_labels
+            else [(None, indexed(strategy, datasets))]
+        )
         try:
-            with self._feeding(strategy) as forward:
-                for task, examples in self._tasks(strategy, self._backlog.datasets):
-                    self.projector.remember(examples, task=task, forward=forward)
+            for task, examples in tasks:
+                self.projector.remember(
+                    examples,
+                    task=task,
+                    forward=_task_runner(strategy).forward,
+                    stream_length=None if stream is None else len(stream),
+                )
         except BaseException:
             self.projector.detach()
             raise
         finally:
             self._backlog.clear()
 
-    def _tasks(
-        self, strategy: SupervisedTemplate, datasets: Sequence[Any]
-    ) -> list[tuple[int | None, Indexed]]:
-        """The tasks in these data sets, and their examples without augmentation."""
-        return [(None, indexed(strategy, datasets))]
+    def _training_tasks(self, strategy: SupervisedTemplate) -> Sequence[tuple[int | None, Any]]:
+        """Return the label and the batches of each task in the present experience."""
+        if self._extensions.needs_task_labels:
+            return task_routing.by_label(strategy, [strategy.experience.dataset])
+        return [(None, strategy.dataloader)]
 
-    def _openings(self, strategy: SupervisedTemplate) -> Iterable[tuple[int | None, Any]]:
-        """What ``begin_task`` gets."""
-        return [] if self._backlog.datasets else [(None, strategy.dataloader)]
-
-    def _forward(self, strategy: SupervisedTemplate) -> Any:
-        return strategy.forward()
-
-    @contextmanager
-    def _feeding(self, strategy: SupervisedTemplate) -> Iterator[Forward]:
-        """A function that runs any batch as the strategy would, which is then as it was."""
-
-        def forward(batch: Any) -> Any:
-            strategy.mbatch = batch
-            strategy._unpack_minibatch()
-            return self._forward(strategy)
-
-        before = strategy.mbatch, strategy.mb_output
-        try:
-            yield forward
-        finally:
-            strategy.mbatch, strategy.mb_output = before
+    def _step_runner(self, strategy: SupervisedTemplate) -> BatchRunner:
+        runner = StrategyRunner(strategy, strategy.forward)
+        return BatchRunner(self.projector.model, runner.forward, runner.criterion)
 
 
 def plugin_of(strategy: SupervisedTemplate) -> ProjectionPlugin | None:
     return next((each for each in strategy.plugins if isinstance(each, ProjectionPlugin)), None)
 
 
-def indexed(strategy: SupervisedTemplate, datasets: Sequence[Any]) -> Indexed:
-    examples: Any = ConcatDataset([dataset.eval() for dataset in datasets])
-    return Indexed(examples, strategy.train_mb_size, datasets[0].collate_fn)
-
-
-def whole_stream(experience: Any) -> Any:
-    """The stream that it is from, unsliced; ``None`` if that is online or generated as it goes."""
-    # The property raises if there is none.
-    stream = None if is_online(experience) else experience._origin_stream
-    if stream is not None:
-        stream = getattr(stream.benchmark, "streams", {}).get(stream.name, stream)
-    return stream if isinstance(stream, Sized) and hasattr(stream, "__getitem__") else None
-
-
-def _is_stock(strategy: SupervisedTemplate, *methods: str) -> bool:
-    return all(
-        getattr(type(strategy), name) is getattr(SupervisedTemplate, name) for name in methods
-    )
-
-
-def _any_plugin_has(strategy: SupervisedTemplate, callback: str) -> bool:
-    """Whether a plugin that could edit gradients does anything in this callback."""
-    idle = getattr(SupervisedPlugin, callback)
-    return any(
-        getattr(getattr(plugin, callback), "__func__", None) is not idle
-        for plugin in strategy.plugins
-        if hasattr(plugin, callback) and not isinstance(plugin, ProjectionPlugin | EvaluationPlugin)
-    )
+def _task_runner(strategy: SupervisedTemplate) -> StrategyRunner:
+    """Return a runner for calls in which the projector itself decides which task computes."""
+    return StrategyRunner(strategy, task_routing.unrouted_forward(strategy))

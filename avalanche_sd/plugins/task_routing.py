@@ -1,7 +1,7 @@
-"""TRGP in Avalanche, where each example runs under the scaling of its own task label."""
+"""Runs each example in Avalanche as its own task, for extensions that need task labels."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,81 +14,62 @@ from avalanche_sd.engine.batches.tagged import BatchTag, TaggedBatch, tag_of
 from avalanche_sd.engine.layers.norms import uses_batch_statistics
 from avalanche_sd.errors import InputError
 from avalanche_sd.plugins.backlog import starts_task
-from avalanche_sd.plugins.projection import ProjectionPlugin, indexed, whole_stream
+from avalanche_sd.plugins.strategy_access import indexed, whole_stream
 from avalanche_sd.projector import Projector
 
 
-class TRGPPlugin(ProjectionPlugin):
-    """Trust Region Gradient Projection (Lin et al., ICLR 2022). It needs task labels.
+def install(projector: Projector, strategy: SupervisedTemplate) -> None:
+    """Replace the strategy's ``forward`` and ``backward`` with versions that route by task label.
 
-    Takes ``GPMPlugin``'s settings too.
-
-    Args:
-        trust (0.5): The share of a layer's gradient that must lie in an old task's space, for
-            the layer to reuse that task.
-        trusted_tasks (2): The most old tasks that a layer reuses.
+    Callbacks would miss code that calls ``forward`` directly, such as a validation pass.
     """
-
-    method = "trgp"
-
-    def before_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        super().before_training(strategy, **kwargs)
-        self._intercept(strategy)
-
-    def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        labels, stream = _labels_of(strategy.experience), whole_stream(strategy.experience)
-        if stream is None:
-            indistinct = (
-                starts_task(strategy.experience) and self.projector.trust_regions().keys() == labels
-            )
-        else:
-            indistinct = len(stream) > 1 and all(_labels_of(each) == labels for each in stream)
-        if indistinct:
-            raise _no_labels(f"every experience here has the task labels {sorted(labels)}")
-        super().before_training_exp(strategy, **kwargs)
-
-    def before_eval(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        if self.projector._model is not strategy.model:
-            self.projector.model = strategy.model  # its state was loaded, not trained
-        self._intercept(strategy)
-
-    def _intercept(self, strategy: SupervisedTemplate) -> None:
-        # Callbacks would miss those who call `forward` themselves, such as a validation pass.
-        if not isinstance(getattr(strategy.forward, "__self__", None), _ByTask):
-            by_task = _ByTask(self.projector, strategy)
-            strategy.forward, strategy.backward = by_task.forward, by_task.backward
-            strategy._unpack_minibatch = by_task.unpack
-
-    def _tasks(
-        self, strategy: SupervisedTemplate, datasets: Sequence[Any]
-    ) -> list[tuple[int | None, Indexed]]:
-        parts = defaultdict(list)
-        for dataset in datasets:
-            labels = dataset.targets_task_labels
-            for label in labels.uniques:
-                whole = len(labels.uniques) == 1
-                own = dataset if whole else dataset.subset(labels.val_to_idx[label])
-                parts[int(label)].append(own)
-        return [(label, indexed(strategy, parts[label])) for label in sorted(parts)]
-
-    def _openings(self, strategy: SupervisedTemplate) -> Iterable[tuple[int | None, Any]]:
-        return self._tasks(strategy, [strategy.experience.dataset])
-
-    def _forward(self, strategy: SupervisedTemplate) -> Any:
-        return strategy.forward.__self__.unscaled_forward()
+    if _router_of(strategy) is None:
+        router = _Router(projector, strategy)
+        strategy.forward, strategy.backward = router.forward, router.backward
+        strategy._unpack_minibatch = router.unpack
 
 
-class _ByTask:
-    """A strategy's own ``forward`` and ``backward``, under the scaling of the batch's tasks."""
+def unrouted_forward(strategy: SupervisedTemplate) -> Callable[[], Any]:
+    """Return the ``forward`` that the strategy had before ``install``."""
+    router = _router_of(strategy)
+    return strategy.forward if router is None else router.original_forward
+
+
+def check_labels(projector: Projector, experience: Any) -> None:
+    """Raise ``InputError`` unless the task labels tell this experience from the others."""
+    labels, stream = _labels_of(experience), whole_stream(experience)
+    if stream is None:
+        indistinct = starts_task(experience) and projector.labels == labels
+    else:
+        indistinct = len(stream) > 1 and all(_labels_of(each) == labels for each in stream)
+    if indistinct:
+        raise _no_labels(f"every experience here has the task labels {sorted(labels)}")
+
+
+def by_label(strategy: SupervisedTemplate, datasets: Sequence[Any]) -> list[tuple[int, Indexed]]:
+    """Return each task label in these data sets, with its examples."""
+    subsets = defaultdict(list)
+    for dataset in datasets:
+        labels = dataset.targets_task_labels
+        for label in labels.uniques:
+            whole = len(labels.uniques) == 1
+            own = dataset if whole else dataset.subset(labels.val_to_idx[label])
+            subsets[int(label)].append(own)
+    return [(label, indexed(strategy, subsets[label])) for label in sorted(subsets)]
+
+
+class _Router:
+    """Runs a strategy's own ``forward`` and ``backward`` inside ``projector.task``."""
 
     def __init__(self, projector: Projector, strategy: SupervisedTemplate) -> None:
         self._projector, self._strategy = projector, strategy
-        self.unscaled_forward, self._backward = strategy.forward, strategy.backward
+        self.original_forward, self._backward = strategy.forward, strategy.backward
         self._unpack = strategy._unpack_minibatch
+        #: The task of the last batch, if it had only one.
         self._only_task: int | None = None
 
     def unpack(self) -> None:
-        """Notes a lone task label while it is on the host, where reading it makes nobody wait."""
+        """Move the batch to the device, and tag it with its task, to avoid a synchronisation."""
         strategy, labels = self._strategy, self._strategy.mbatch[-1]
         self._unpack()
         is_moved = isinstance(labels, Tensor) and labels.is_cpu and not strategy.mbatch[-1].is_cpu
@@ -110,7 +91,7 @@ class _ByTask:
         rows, outputs = [(labels == task).nonzero()[:, 0] for task in tasks], []
         try:
             for task, own in zip(tasks, rows, strict=True):
-                strategy.mbatch = batch if whole else [part[own] for part in batch]
+                strategy.mbatch = batch if whole else [tensor[own] for tensor in batch]
                 output = self._forward_as(task)
                 outputs.append(output[own] if whole else output)
         finally:
@@ -125,7 +106,12 @@ class _ByTask:
 
     def _forward_as(self, task: int) -> Any:
         with self._projector.task(task):
-            return self.unscaled_forward()
+            return self.original_forward()
+
+
+def _router_of(strategy: SupervisedTemplate) -> _Router | None:
+    owner = getattr(strategy.forward, "__self__", None)
+    return owner if isinstance(owner, _Router) else None
 
 
 def _labels_of(experience: Any) -> set[int]:
@@ -136,7 +122,7 @@ def _labels_of(experience: Any) -> set[int]:
 
 def _no_labels(cause: str) -> InputError:
     return InputError(
-        f"TRGP keeps a scaling for each task and so needs task labels, but {cause}. Build the "
-        "benchmark with return_task_id=True or task_labels=True, pass an online stream through "
-        "with_task_labels, or use GPM or SGP."
+        f"This method keeps parameters for each task and so needs task labels, but {cause}. Build "
+        "the benchmark with return_task_id=True or task_labels=True, pass an online stream "
+        "through with_task_labels, or use a method that needs none, such as GPM or SGP."
     )

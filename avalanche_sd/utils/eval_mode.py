@@ -11,7 +11,7 @@ from avalanche_sd.utils.module_tree import PARALLEL
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without autograd; restores each module's mode and the CPU generator."""
+    """Run in evaluation mode without autograd, then restore the modes and the CPU generator."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -27,7 +27,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def without_ddp(model: nn.Module) -> Iterator[None]:
-    """A parallel wrapper would wait for the other ranks, which may have fewer batches."""
+    """Bypass parallel wrappers, which would wait for other ranks that may have fewer batches."""
     with ExitStack() as stack:
         for module in model.modules():
             if isinstance(module, PARALLEL) and "forward" not in vars(module):
@@ -38,13 +38,20 @@ def without_ddp(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def swapped_values(pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
-    """Each pair's first tensor has the second's values, unseen by graphs that were built before."""
+    """Give the first tensor of each pair the values of the second, until the block ends.
+
+    The storage is swapped and not overwritten, so autograd graphs built earlier stay valid.
+    """
     originals = []
     try:
         for tensor, values in pairs:
             originals.append((tensor, tensor.data))
             tensor.data = values.detach().to(tensor)
+        if originals:  # autocast would go on using its cached casts of the old values
+            torch.clear_autocast_cache()
         yield
     finally:
         for tensor, data in reversed(originals):
             tensor.data = data
+        if originals:
+            torch.clear_autocast_cache()

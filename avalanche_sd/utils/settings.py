@@ -1,10 +1,18 @@
-"""Validated, immutable settings: the base of methods and of configs."""
+"""Validated, immutable settings: the base class of methods, extensions and configs."""
 
 import reprlib
 from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from avalanche_sd.errors import InputError, nearest, suggest
 
@@ -48,13 +56,21 @@ class SettingsError(InputError):
 class Settings(BaseModel):
     """Keyword-only settings that refuse unknown keys and values out of range."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def __init__(self, /, **values: Any) -> None:
         try:
             super().__init__(**values)
         except ValidationError as error:
             raise SettingsError(list(_problems(type(self), error))) from None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _check_plain_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        """Refuse ``true`` for a field that a user's class annotates as a mere float or int."""
+        kind = cls.model_fields[info.field_name or ""].annotation
+        is_number = kind in (float, int, float | None, int | None)
+        return _refuse_booleans(value) if is_number else value
 
 
 def _problems(owner: type[Settings], error: ValidationError) -> Iterator[Problem]:
@@ -78,7 +94,7 @@ def _problems(owner: type[Settings], error: ValidationError) -> Iterator[Problem
 
 
 def _nearest_key(owner: type[Settings], word: str) -> str:
-    """Also looks one section down, so that ``epochs`` finds ``train.epochs``."""
+    """Suggest a key of ``owner`` or of its sections, so that ``epochs`` finds ``train.epochs``."""
     paths = {
         inner: f"{name}.{inner}"
         for name, field in owner.model_fields.items()

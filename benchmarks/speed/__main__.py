@@ -9,11 +9,12 @@ import torch
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.running import machine
 from avalanche_sd.methods import METHODS
+from avalanche_sd.utils.variant import Variant
 from benchmarks.speed import rebuilds, steps
 from benchmarks.speed.cases import CASES
 from benchmarks.speed.timing import Clock, Table
 
-VARIANTS = [f"{method}{suffix}" for method in METHODS for suffix in ("", "-sd")]
+VARIANTS = [str(Variant(method, sd)) for method in METHODS for sd in (False, True)]
 TABLES: dict[str, Callable[[Clock, argparse.Namespace], Table]] = {
     "step": lambda clock, given: steps.step(clock, given.networks, given.methods or VARIANTS),
     "epoch": lambda clock, given: steps.epoch(clock, given.methods or ["gpm-sd"]),

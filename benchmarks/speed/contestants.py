@@ -11,12 +11,12 @@ from avalanche.training import Naive
 from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
-from avalanche_sd import Projector, SpaceDecoupling
+from avalanche_sd import ProjectionPlugin, Projector, SpaceDecoupling
 from avalanche_sd.data.images import DataSet, Images
-from avalanche_sd.strategies import strategy_type
 from avalanche_sd.streams import TensorBatches
 from avalanche_sd.streams.batches import Batches
 from avalanche_sd.streams.tasks import Normalisation, split_classes
+from avalanche_sd.utils.variant import Variant
 from benchmarks.speed.cases import Case
 from benchmarks.speed.states import is_null_space, last_task_state
 from benchmarks.speed.textbook import Textbook
@@ -43,9 +43,9 @@ class Contest:
         return Naive(**self._arguments())
 
     def ours(self, evaluator: Any = None) -> SupervisedTemplate:
-        options = self._arguments() | {"evaluator": evaluator}
-        name = self._method.removesuffix("-sd")
-        if name != self._method:
+        name, decoupled = Variant.parse(self._method)
+        options: dict[str, Any] = {}
+        if decoupled:
             # The null-space methods' own ε keep all that has energy.
             epsilon = None if is_null_space(name) else 1 - 1e-6
             options["decoupling"] = SpaceDecoupling(
@@ -53,9 +53,12 @@ class Contest:
             )
         if name == "adns":
             options["head_epochs"] = 0
-        strategy = strategy_type(name)(**options)
-        state = last_task_state(strategy.model, self._case, self._method)
-        strategy.projector.load_state_dict(state)
+        plugin, arguments = ProjectionPlugin(name, **options), self._arguments()
+        strategy = Naive(
+            **arguments | {"evaluator": evaluator, "plugins": [*arguments["plugins"], plugin]}
+        )
+        strategy.projector, plugin.projector.model = plugin.projector, strategy.model
+        plugin.projector.load_state_dict(last_task_state(strategy.model, self._case, self._method))
         return strategy
 
     def textbook(self, projector: Projector) -> SupervisedTemplate:

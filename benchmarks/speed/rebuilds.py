@@ -21,6 +21,7 @@ from avalanche_sd.engine.capture import capture
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.experiments.running.machine import peak_memory
 from avalanche_sd.utils.eval_mode import evaluating
+from avalanche_sd.utils.variant import Variant
 from benchmarks.speed.cases import CASES, Case
 from benchmarks.speed.contestants import Contest
 from benchmarks.speed.timing import Clock, Table, spread
@@ -97,7 +98,7 @@ def memory(clock: Clock) -> Table:
 
 def _peak(network: str, method: str, samples: int, device: torch.device) -> tuple[float, float]:
     """In MB: the peak during a first ``remember``, and how far above the start it is."""
-    case, name = CASES[network], method.removesuffix("-sd")
+    case, name = CASES[network], Variant.parse(method).name
     model = case.build(case.tasks).to(device)
     decoupling = None if name == method else SpaceDecoupling()
     projector = Projector(model, name, decoupling=decoupling, samples=None)

@@ -12,6 +12,7 @@ from avalanche_sd.methods import METHODS
 from avalanche_sd.methods.adam_nscl import AdamNSCLMethod
 from avalanche_sd.models.heads import head_prefixes
 from avalanche_sd.utils.module_tree import names_by_id, tensors_of
+from avalanche_sd.utils.variant import Variant
 from benchmarks.speed.cases import Case, Sizes
 
 #: About what 125 examples leave in the head of an old task.
@@ -20,7 +21,7 @@ _EXAMPLES_SEEN = 9 * 125
 
 
 def is_null_space(method: str) -> bool:
-    return issubclass(METHODS[method.removesuffix("-sd")], AdamNSCLMethod)
+    return issubclass(METHODS[Variant.parse(method).name], AdamNSCLMethod)
 
 
 def last_task_state(model: nn.Module, case: Case, method: str) -> dict[str, Any]:
@@ -54,7 +55,7 @@ def last_task_state(model: nn.Module, case: Case, method: str) -> dict[str, Any]
 
 def _memory(method: str, layer: Layer, sizes: Sizes) -> dict[str, Any]:
     basis = _cosines(layer.size, sizes.historic)
-    memory = METHODS[method.removesuffix("-sd")]().empty(layer.size) | {"basis": basis}
+    memory = METHODS[Variant.parse(method).name]().empty(layer.size) | {"basis": basis}
     if "importance" in memory:
         memory["importance"] = torch.linspace(1, 0.1, sizes.historic)
     if "columns" in memory:  # drawn apart, they overlap less than real ones, which costs more
@@ -62,7 +63,7 @@ def _memory(method: str, layer: Layer, sizes: Sizes) -> dict[str, Any]:
             old: sorted(torch.randperm(sizes.historic)[:rank].tolist())
             for old, rank in enumerate(sizes.trusted)
         }
-    if method.endswith("-sd"):
+    if Variant.parse(method).decoupled:
         # With next to no energy in the other directions, an ε just below 1 keeps just these.
         rows = _cosines(layer.size, min(layer.size, max(sizes.historic, _EXAMPLES_SEEN))).T
         rows[sizes.stable : sizes.stability] *= 1e-6

@@ -18,25 +18,27 @@ class Textbook(SupervisedTemplate):
     """It leaves out AdNS's distillation, which would only add to its time."""
 
     def imitate(self, projector: Projector, task: int) -> None:
-        state, layers = projector._state, find_layers(self.model)
+        state, layers = projector.state_dict(), find_layers(self.model)
         self._names, parameters = names_by_id(self.model), parameters_of(self.model)
         self._projectors: dict[Layer, Tensor] = {}
         self._regions: dict[Layer, list[tuple[Tensor, Tensor]]] = {}
-        for name, constraints in projector._constraints.items():
+        for name, constraints in projector.constraints().items():
             layer, identity = layers[name], torch.eye(layers[name].size)
             dense = [c.gain * (identity - c.basis * c.strengths @ c.basis.T) for c in constraints]
             self._projectors[layer] = torch.stack(dense).to(layer.weight)
-            for old, offset in state.scalings.get(task, {}).get(name, {}).items():
-                space = stack([m["basis"][:, m["columns"][old]] for m in state.layers[name]])
+            for old, offset in state["scalings"].get(task, {}).get(name, {}).items():
+                space = stack([m["basis"][:, m["columns"][old]] for m in state["layers"][name]])
                 offset = nn.Parameter(offset.to(layer.weight, copy=True))
                 self.model.register_parameter(f"offset_{old}_{id(layer)}", offset)
                 self._regions.setdefault(layer, []).append((space.to(layer.weight), offset))
         self._anchors = [
             (parameters[name], *(part.to(parameters[name]) for part in anchor.values()))
-            for name, anchor in state.anchors.items()
+            for name, anchor in state["anchors"].items()
         ]
         self._held = [
-            part for name, part in parameters.items() if name in state.held - state.anchors.keys()
+            part
+            for name, part in parameters.items()
+            if name in set(state["held"]) - state["anchors"].keys()
         ]
 
     def forward(self) -> Any:

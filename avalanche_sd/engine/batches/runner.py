@@ -17,7 +17,11 @@ Criterion = Callable[[Any, Any], Tensor]
 
 @dataclass(frozen=True)
 class BatchRunner:
-    """Runs batches on the model's device: by ``forward`` if given, or else by their shape."""
+    """Moves batches to the model's device, and runs them.
+
+    Without a ``forward``, a tensor or the first item of a tuple is the model's input, and a dict
+    holds its keyword arguments.
+    """
 
     model: nn.Module
     forward: Forward | None = None
@@ -31,7 +35,14 @@ class BatchRunner:
         return self.model(**inputs) if isinstance(inputs, Mapping) else self.model(inputs)
 
     def loss(self, batch: Any) -> Tensor:
-        targets, output = self._moved(_targets(batch)), self.output(batch)
+        targets = self.targets(batch)
+        return self.loss_of(self.output(batch), targets)
+
+    def targets(self, batch: Any) -> Any:
+        return self._moved(_targets(batch))
+
+    def loss_of(self, output: Any, targets: Any) -> Tensor:
+        """Use ``criterion`` if there is one, or else the output's own loss or cross-entropy."""
         if self.criterion is not None:
             return self.criterion(output, targets)
         if isinstance(output, Mapping) and output.get("loss") is not None:
@@ -39,7 +50,7 @@ class BatchRunner:
         return nn.functional.cross_entropy(logits_of(output), targets)
 
     def real_tokens(self, batch: Any) -> Tensor | None:
-        """By ``mask`` if given, or else by the batch's ``attention_mask``."""
+        """Return a mask that is false at padding, from ``mask`` or the ``attention_mask``."""
         if self.mask is not None:
             mask = self.mask(batch)
             if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
@@ -71,13 +82,14 @@ def nothing_arrived() -> InputError:
 
 
 def without_labels(batches: Iterable[Any]) -> Iterator[Any]:
-    # Unlike `map`, this starts a DataLoader only once the global generator has been set aside.
+    # Starting a DataLoader draws from the global random generator. Unlike `map`, a generator
+    # function puts that off until the caller has saved the random state.
     for batch in batches:
         yield _inputs(batch)
 
 
 def logits_of(output: Any) -> Tensor:
-    """The output's ``logits`` if it has them, or else its first tensor."""
+    """Return the output's ``logits`` if it has them, or else its first tensor."""
     if isinstance(output, Mapping):
         output = output.get("logits", output)
     logits = next(tensors_in(getattr(output, "logits", output)), None)
@@ -98,6 +110,4 @@ def _targets(batch: Any) -> Any:
         return batch[1]
     if isinstance(batch, Mapping) and "labels" in batch:
         return batch["labels"]
-    raise InputError(
-        "This method needs labels to begin a task. Pass (x, y) batches, or dicts with 'labels'."
-    )
+    raise InputError("This method needs labels. Pass (x, y) batches, or dicts with 'labels'.")

@@ -27,6 +27,26 @@ class Indexed:
     collate: Callable[[list[Any]], Any]
 
 
+@dataclass(frozen=True)
+class TaskData:
+    """One task's examples, and the seed that they are sampled with. Iterating gives them all."""
+
+    source: Iterable[Any] | Indexed
+    seed: tuple[int, ...]
+    rank: int = 0
+    ranks: int = 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.sample(None)
+
+    def random(self, draw: int) -> np.random.Generator:
+        """Return a generator that depends only on the seed and on the number ``draw``."""
+        return np.random.default_rng([*self.seed, draw])
+
+    def sample(self, count: int | None, draw: int = 0) -> Iterator[Any]:
+        return sample(self.source, count, self.random(draw), self.rank, self.ranks)
+
+
 def sample(
     source: Iterable[Any] | Indexed,
     count: int | None,

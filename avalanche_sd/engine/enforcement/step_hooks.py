@@ -25,20 +25,33 @@ from avalanche_sd.utils.module_tree import parameters_of
 
 
 class StepHooks:
-    """Projects layers and holds other tensors still, until it is removed.
+    """Projects the updates of layers and keeps other tensors frozen, until it is removed.
 
     A step of plain SGD is a multiple of the gradient, so there the gradient is projected. Momentum,
-    weight decay and adaptive rates would undo that, so with those the finished step is.
+    weight decay and adaptive learning rates would undo that, so with those the finished update is
+    projected instead.
+
+    Args:
+        check_drift: Is called now and then, to look for changes made outside the optimizers.
+        on_step: Is called first in each step of an attached optimizer.
+        after_step: Is called last in each such step.
     """
 
-    def __init__(self, model: nn.Module, check: Callable[[], None]) -> None:
-        self._model, self._drift_timer = model, DriftCheckTimer(check)
-        #: The held parameters that were frozen, and so have not been named.
+    def __init__(
+        self,
+        model: nn.Module,
+        check_drift: Callable[[], None],
+        on_step: Callable[[], None],
+        after_step: Callable[[], None],
+    ) -> None:
+        self._model, self._drift_timer = model, DriftCheckTimer(check_drift)
+        self._on_step, self._after_each_step = on_step, after_step
+        #: Held parameters with ``requires_grad=False``. If one is unfrozen, the user is warned.
         self._frozen: dict[str, Tensor] = {}
         self._idle_biases: set[str] = set()
         self._constraints: Mapping[str, Sequence[Constraint]] = {}
         self._held_names: Collection[str] = ()
-        #: Cleared by a step that has no use for the fast path, so that later ones do not look.
+        #: False once a step has found no layer for the fast path, so later steps skip the search.
         self._has_fast_layers = True
         self._layers: dict[str, ProjectedLayer] = {}
         self._held: list[Tensor] = []
@@ -58,6 +71,7 @@ class StepHooks:
     def enforce(
         self, constraints: Mapping[str, Sequence[Constraint]], held: Collection[str]
     ) -> None:
+        """From now on, apply these constraints by layer name, and freeze the ``held`` tensors."""
         self._constraints, self._held_names, self._is_stepping = constraints, held, False
         self._hook_model()
 
@@ -76,13 +90,16 @@ class StepHooks:
         self._optimizer_hooks.clear()
 
     def discard_rounding_residuals(self) -> None:
-        """From here on, step as a guard would that was made now."""
+        """Drop the rounding error that each layer carries over from one step to the next."""
         for projected in self._layers.values():
             projected.discard_rounding_residuals()
 
     @torch.no_grad()
     def expect_backward(self, optimizer: Optimizer, loss: Tensor) -> None:
-        """Take the fast path. Nothing may touch gradients from here to ``project_gradients``."""
+        """Have the backward pass of ``loss`` form projected gradients directly, where it can.
+
+        This is the fast path. Nothing may touch the gradients from here to ``project_gradients``.
+        """
         groups = self._groups(optimizer) if self._has_fast_layers else {}
         if not (groups and self._layers and type(optimizer) is torch.optim.SGD):
             return
@@ -97,7 +114,10 @@ class StepHooks:
 
     @torch.no_grad()
     def project_gradients(self, optimizer: Optimizer, final: bool) -> None:
-        """Unless the gradients are ``final``, do only what can be repeated without harm."""
+        """Drop the gradients of frozen parameters, and project the others under plain SGD.
+
+        Unless the gradients are ``final``, only hard directions are removed, as that is idempotent.
+        """
         groups = self._groups(optimizer)
         if thawed := [name for name, part in self._frozen.items() if part.grad is not None]:
             self._frozen = {name: p for name, p in self._frozen.items() if name not in thawed}
@@ -114,6 +134,7 @@ class StepHooks:
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        self._on_step()
         self._drift_timer.before_step()
         closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
@@ -125,7 +146,7 @@ class StepHooks:
             calls = 1
 
         # The gradients do not exist until the closure has run.
-        def guarded_closure() -> Any:
+        def projecting_closure() -> Any:
             nonlocal calls
             loss, calls = closure(), calls + 1
             if calls == 1:
@@ -135,11 +156,11 @@ class StepHooks:
             return loss
 
         if len(args) > 1:
-            return (args[0], guarded_closure, *args[2:]), kwargs
-        return args, {**kwargs, "closure": guarded_closure}
+            return (args[0], projecting_closure, *args[2:]), kwargs
+        return args, {**kwargs, "closure": projecting_closure}
 
-    # The step of a subclass may call its parent's, and both run the hooks. So for an
-    # unpredictable optimizer each stretch between two hooks is finished by itself.
+    # The step of an optimizer's subclass may call its parent's step, and both run the hooks. So for
+    # an unpredictable optimizer, the update between any two hook calls is projected separately.
     @torch.no_grad()
     def _prepare(self, optimizer: Optimizer) -> None:
         if self._is_stepping:
@@ -155,6 +176,7 @@ class StepHooks:
         if not is_predictable(optimizer):
             self._watch(optimizer)
         self._drift_timer.after_step()
+        self._after_each_step()
 
     def _watch(self, optimizer: Optimizer) -> None:
         groups = self._groups(optimizer)
@@ -184,7 +206,7 @@ class StepHooks:
     def _moving(
         self, optimizer: Optimizer, groups: dict[int, Group]
     ) -> Iterator[tuple[ProjectedLayer, list[Tensor]]]:
-        """Each layer that this step may change, and those of its parameters that may."""
+        """Yield each layer that this step may change, with the parameters that may change."""
         needs_gradient = is_predictable(optimizer)
         for projected in self._layers.values():
             layer = projected.layer
@@ -222,7 +244,7 @@ class StepHooks:
         for handle in self._listeners:
             handle.remove()
         self._has_fast_layers = True
-        self._listeners = [  # loaded weights may hold an adapter that has not been turned
+        self._listeners = [  # loaded weights may hold a LoRA adapter that is not projected
             up.module.register_load_state_dict_post_hook(LocalHook(self._after_loading))
             for _, up in adapters_in({name: layers[name] for name in self._constraints})
         ]

@@ -68,7 +68,7 @@ def compare(request: Request, data: Path | None, out: Path | None, resources: Re
 
 
 def _check(jobs: Sequence[Job]) -> None:
-    """Builds one seed of each, so that bad input fails now. That also fills the data's cache."""
+    """Build one seed of each config, so that bad input fails now and the data gets cached."""
     if not jobs:
         return
     from avalanche_sd.experiments.running.setup import Setup

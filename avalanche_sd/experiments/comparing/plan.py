@@ -12,31 +12,43 @@ from typing import Any, NamedTuple
 
 from avalanche_sd.errors import InputError, suggest
 from avalanche_sd.experiments.config import documents
-from avalanche_sd.experiments.config.documents import Document
 from avalanche_sd.experiments.config.imports import is_import_path, short_name
-from avalanche_sd.experiments.config.method_configs import BASELINES, method_configs
+from avalanche_sd.experiments.config.merging import Document, merge, nest
+from avalanche_sd.experiments.config.method_configs import (
+    BASELINES,
+    ProjectionConfig,
+    UserSettings,
+    method_configs,
+)
 from avalanche_sd.experiments.config.presets import is_config_path, presets
 from avalanche_sd.experiments.config.schema import Config
-from avalanche_sd.methods import METHODS
-from avalanche_sd.methods.adam_nscl import AdamNSCLMethod
+from avalanche_sd.experiments.config.user_methods import method_class, resolve_config
+from avalanche_sd.methods import METHODS, Method
+from avalanche_sd.methods.registry import name_of
+from avalanche_sd.utils.variant import Variant
 
 MOST_RUNS = 10_000
 
 
 class Request(NamedTuple):
+    """The arguments of ``compare``, as the user typed them."""
+
     #: A benchmark of the presets, or a config file.
     benchmark: str
-    #: Each a name, a config file or an import path.
+    #: Each is a name, a config file or an import path.
     methods: Sequence[str]
-    #: Each a number or a range such as ``0-4``.
+    #: Each is a number or a range such as ``0-4``.
     seeds: Sequence[str]
-    #: Each ``key=first,second,...``.
+    #: Each is ``key=first,second,...``.
     grid: Sequence[str]
     overrides: Sequence[str]
 
 
 def plan(request: Request) -> dict[str, Config]:
-    """By the run's folder, one seed after another, so that early results already compare."""
+    """Return the config of each run, by the path of its folder.
+
+    All methods run on one seed before any runs on the next, so early results can be compared.
+    """
     axes = [documents.parse_override(text, many=True) for text in request.grid]
     fixed = [documents.parse_override(text) for text in request.overrides]
     keys, seeds = [key for key, _ in axes], _seeds(request.seeds)
@@ -56,7 +68,7 @@ def plan(request: Request) -> dict[str, Config]:
         ):
             raise InputError(f"{key}: none of these methods has SD. Add one, such as gpm-sd.")
     for method, document in by_method.items():
-        # If no method has a key, all get it, and the error suggests the nearest.
+        # If no method has a key, all get it, so that validation refuses it with a suggestion.
         own = {
             key
             for key, _ in (*fixed, *axes)
@@ -64,14 +76,16 @@ def plan(request: Request) -> dict[str, Config]:
         }
         for point in product(*([(key, v) for v in values] for key, values in axes if key in own)):
             settings = document
-            for key, value in (*fixed, *point):
+            # The list of extensions comes first, as it would replace their settings.
+            for key, value in sorted((*fixed, *point), key=lambda x: x[0] != "method.extensions"):
                 if key in own:
-                    settings = documents.merge(settings, documents.nest(key, value))
+                    settings = merge(settings, nest(key, value))
             name = "/".join([method, *(_folder_name(f"{k}={_text(v)}") for k, v in point)])
             try:
-                variants[name] = Config(**settings)
+                config = resolve_config(settings)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from error
+            variants[name + _code_suffix(config)] = config
     return {
         f"{name}/seed{seed}": config.model_copy(update={"seed": seed})
         for span in seeds
@@ -93,13 +107,12 @@ def _seeds(words: Sequence[str]) -> list[range]:
 
 
 def _documents(benchmark: str, methods: Sequence[str]) -> dict[str, Document]:
-    """By folder name. All have the data and the network of one reference."""
+    """Return each method's config by its folder name. All get the same data and network."""
     known = sorted({name.partition("/")[0] for name in presets()})
     if benchmark in known:
-        ours = (METHODS.get(method.removesuffix("-sd")) for method in methods)
-        is_null_space = issubclass(next(filter(None, ours), object), AdamNSCLMethod)
-        family = "naive-adam" if is_null_space or methods[0] == "naive-adam" else "naive"
-        reference = documents.load(f"{benchmark}/{family}")
+        first = next(filter(None, map(_class_of, methods)), Method)
+        baseline = "naive-adam" if methods[0] == "naive-adam" else first.baseline_preset
+        reference = documents.load(f"{benchmark}/{baseline}")
     elif is_config_path(Path(benchmark).expanduser()):
         reference = documents.load(benchmark)
     else:
@@ -112,7 +125,7 @@ def _documents(benchmark: str, methods: Sequence[str]) -> dict[str, Document]:
     for method in dict.fromkeys(methods):
         name, own = _own_document(method, benchmark, reference)
         if any(own.get(key) != section for key, section in shared.items()):
-            if method in BASELINES:  # which has no protocol of its own
+            if method in BASELINES:  # a baseline has no protocol of its own
                 own = reference | {"method": own["method"]}
             else:
                 message = f"{method} gets the data and network of the others, not its own."
@@ -124,32 +137,64 @@ def _documents(benchmark: str, methods: Sequence[str]) -> dict[str, Document]:
 
 
 def _own_document(method: str, benchmark: str, reference: Document) -> tuple[str, Document]:
+    """Return the folder name and the config of one entry of ``--methods``."""
     if f"{benchmark}/{method}" in presets():
         return method, documents.load(f"{benchmark}/{method}")
-    if method.lower().endswith((".yaml", ".yml")):
+    if _is_yaml(method):
         return _folder_name(Path(method).stem), reference | documents.load(method)
-    if is_import_path(method):
+    (name, decoupled), kind, theirs = (
+        Variant.parse(method),
+        _class_of(method),
+        _method_of(reference),
+    )
+    if kind is None and is_import_path(method):  # a whole strategy
         return _folder_name(short_name(method)), reference | {"method": {"name": method}}
-    choices = [*method_configs(), *(f"{name}-sd" for name in METHODS)]
-    if method not in choices:
+    if kind is None and method not in BASELINES:
+        choices = [*method_configs(), *(str(Variant(name, True)) for name in METHODS)]
         raise InputError(f"--methods: unknown method {method!r}. {suggest(method, choices)}")
-    name, theirs = method.removesuffix("-sd"), _method_of(reference)
-    section: Document = dict(theirs) if theirs.get("name") == name else {"name": name}
-    if name in METHODS:
-        section["decoupling"] = name != method and (section.get("decoupling") or True)
-    return method, reference | {"method": section}
+
+    document = reference | {"method": theirs if theirs.get("name") == name else {"name": name}}
+    if kind is None:
+        return method, document
+    if is_import_path(name):
+        # A user's method trains as the shipped method that it subclasses would, or else as GPM.
+        parent = next((name_of(each) for each in kind.__mro__ if each in METHODS.values()), "gpm")
+        if theirs.get("name") != name:
+            _, document = _own_document(str(Variant(parent, decoupled)), benchmark, reference)
+            document = merge(document, {"method": {"name": name}})
+        method = _folder_name(str(Variant(short_name(name), decoupled)), distinguished_by=name)
+    decoupling = decoupled and (_method_of(document).get("decoupling") or True)
+    return method, document | {"method": {**_method_of(document), "decoupling": decoupling}}
+
+
+def _class_of(method: str) -> type[Method] | None:
+    """Return the class of an entry of ``--methods``, if that names a projection method."""
+    return None if _is_yaml(method) else method_class(Variant.parse(method).name)
+
+
+def _is_yaml(method: str) -> bool:
+    return method.lower().endswith((".yaml", ".yml"))
 
 
 def _applies(key: str, document: Document) -> bool:
-    """A method's setting goes to the methods that have it, and one of SD's to those with SD."""
+    """Return whether a key of the grid or an override is one that this config's method has."""
     section, *inside = key.split(".")
     if section != "method" or not inside:
         return True
     method = _method_of(document)
-    kind = method_configs().get(str(method.get("name")))
     if inside[0] == "decoupling" and len(inside) > 1:
         return method.get("decoupling") not in (None, False)
-    return inside[0] in (kind.model_fields if kind else ["arguments"])
+    if kind := method_class(method.get("name")):
+        return inside[0] in {*kind.model_fields, *ProjectionConfig.model_fields}
+    baseline = BASELINES.get(str(method.get("name")))
+    return inside[0] in (baseline.model_fields if baseline else ["arguments"])
+
+
+def _code_suffix(config: Config) -> str:
+    """Return a folder level for the user's code, so that editing it starts new runs."""
+    sections = [config.method, *getattr(config.method, "extensions", ())]
+    digests = [each.code for each in sections if isinstance(each, UserSettings)]
+    return f"/code={'+'.join(map(str, digests))}" if digests else ""
 
 
 def _method_of(document: Document) -> Mapping[str, Any]:
@@ -160,9 +205,10 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
-def _folder_name(text: str) -> str:
-    """Safe on any file system, and different for different texts."""
+def _folder_name(text: str, distinguished_by: str = "") -> str:
+    """Return a name that is safe on any file system, and differs whenever the arguments do."""
     safe = re.sub(r"[^a-z0-9_.=+-]+", "_", text.lower()).strip(".")[:80]
-    if safe == text and text not in ("report", "slurm"):
+    if safe == text and text not in ("report", "slurm") and not distinguished_by:
         return text
-    return f"{safe}-{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:6]}"
+    digest = hashlib.sha256((text + distinguished_by).encode(errors="replace")).hexdigest()
+    return f"{safe}-{digest[:6]}"

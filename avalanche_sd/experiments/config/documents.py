@@ -7,12 +7,10 @@ from typing import Any
 
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config import yaml_text
-from avalanche_sd.experiments.config.imports import is_import_path
+from avalanche_sd.experiments.config.merging import Document, merge, nest
 from avalanche_sd.experiments.config.presets import derived_document, find_config
 from avalanche_sd.utils.text import byte_size, decode_text
 
-#: A config, or a part of one, as nested dicts that have not been validated yet.
-Document = dict[str, Any]
 #: The size limit of a config file. A larger file was probably passed by mistake.
 MOST_BYTES = 256_000
 
@@ -21,8 +19,12 @@ def load(name: str, overrides: Iterable[str] = ()) -> Document:
     """Return the preset or file ``name``, merged with what it extends and with the overrides."""
     with yaml_text.refusing_deep_nesting(name):
         document = _resolve(find_config(name, Path()), ())
-    for override in overrides:
-        document = merge(document, nest(*parse_override(override)))
+    # These two decide which other keys there are, so they apply first, wherever they stand.
+    order = {"method.name": 0, "method.extensions": 1}
+    for key, value in sorted(
+        map(parse_override, overrides), key=lambda pair: order.get(pair[0], 2)
+    ):
+        document = merge(document, nest(key, value))
     return document
 
 
@@ -67,27 +69,6 @@ def _resolve(path: Path, children: tuple[Path, ...]) -> Document:
         found = find_config(str(parent), path.parent)
         document = merge(document, _resolve(found, (*children, path.resolve())))
     return merge(document, own)
-
-
-def merge(below: Document, above: Document) -> Document:
-    """Return both documents merged section by section. Where both set a key, ``above`` wins."""
-    merged = dict(below)
-    for key, value in above.items():
-        old = merged.get(key)
-        if isinstance(value, dict) and isinstance(old, dict):
-            # The settings of one of our parts mean nothing to one of the user's, nor the reverse.
-            names = old.get("name"), value.get("name", old.get("name"))
-            is_other = names[0] not in (None, names[1]) and any(map(is_import_path, names))
-            value = value if is_other else merge(old, value)
-        merged[key] = value
-    return merged
-
-
-def nest(key: str, value: Any) -> Document:
-    """Return the document that sets only the dotted ``key`` to ``value``."""
-    for name in reversed(key.split(".")):
-        value = {name: value}
-    return value
 
 
 def parse_override(text: str, many: bool = False) -> tuple[str, Any]:

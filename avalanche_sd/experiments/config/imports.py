@@ -1,14 +1,24 @@
 """Users' own classes and functions, named as ``package.module:Name`` or ``file.py:Name``."""
 
+import hashlib
+import importlib
 import inspect
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from operator import attrgetter
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from avalanche_sd.errors import InputError
+from avalanche_sd.experiments.config import source_files
+
+#: The folders that the user's code has been imported from, the latest last.
+_folders: list[Path] = []
+#: For each file that was imported by its path, the digest of its code and its module.
+_imported_files: dict[Path, tuple[str, ModuleType]] = {}
 
 
 def is_import_path(name: object) -> bool:
@@ -16,6 +26,7 @@ def is_import_path(name: object) -> bool:
 
 
 def short_name(path: str) -> str:
+    """Return the name of the class or function alone."""
     return re.split(r"[:.]", path)[-1]
 
 
@@ -26,8 +37,11 @@ def call(
     kind: type,
     offers: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Call what ``path`` names. Of ``offers`` it gets those that its signature has."""
-    factory = _resolve(key, path)
+    """Call what ``path`` names with ``arguments``, and check that the result is a ``kind``.
+
+    ``offers`` are further keywords, which are passed only if its signature has them.
+    """
+    factory = resolve(key, path)
     try:
         taken = inspect.signature(factory).parameters if offers else {}
         made = factory(**{k: v for k, v in (offers or {}).items() if k in taken} | dict(arguments))
@@ -35,7 +49,7 @@ def call(
         raise
     except Exception as error:
         raise InputError(
-            f"{key}: {path} raised {summary(error)}. Mend it, or {key}.arguments."
+            f"{key}: {path} raised {summary(error)}. Correct it, or {key}.arguments."
         ) from error
     if not isinstance(made, kind):
         raise InputError(f"{key}: {path} should give a {kind.__name__}, not {type(made).__name__}.")
@@ -43,21 +57,82 @@ def call(
 
 
 def summary(error: Exception) -> str:
+    """Return an exception as one short line, for use inside another message."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"
 
 
-def _resolve(key: str, path: str) -> Callable[..., Any]:
+def resolve(key: str, path: str) -> Any:
+    """Import and return what ``path`` names. ``key`` is its section, for the error message."""
     module, _, name = path.rpartition(":")
-    folder, dotted = Path.cwd(), path
-    if module.endswith(".py"):
-        file = Path(module).expanduser()
-        folder, dotted = file.absolute().parent, f"{file.stem}:{name}"
-    if str(folder) not in sys.path:  # an installed command does not look there
-        sys.path.insert(0, str(folder))
     try:
-        return pkgutil.resolve_name(dotted)
+        if module.endswith(".py"):
+            return attrgetter(name)(_import_file(Path(module).expanduser().resolve()))
+        _search_first(Path.cwd().resolve())  # an installed command does not look there
+        return pkgutil.resolve_name(path)
     except Exception as error:
         raise InputError(
             f"{key}.name: cannot import {path} ({summary(error)}). Write package.module:Name or "
             "file.py:Name, as seen from the current folder."
         ) from error
+
+
+def _import_file(file: Path) -> ModuleType:
+    """Import a file by its path, and again only if it or a local file that it imports changes."""
+    if not file.is_file():
+        raise ModuleNotFoundError(f"No module named {file.stem!r} in {file.parent}")
+    _search_first(file.parent)
+    files = source_files.local_files(file, root=file.parent)
+    digest = source_files.digest(files)
+    known, module = _imported_files.get(file, (None, None))
+    if module is not None and known == digest:
+        sys.modules[module.__name__] = module  # a namesake may have taken its place
+        return module
+    for name in [name for name, each in _module_files() if each in files]:
+        del sys.modules[name]
+
+    name = file.stem
+    if name in sys.modules or not name.isidentifier():
+        name = f"user_file_{hashlib.sha256(bytes(file)).hexdigest()[:10]}"
+    sys.modules[name] = module = ModuleType(name)
+    module.__file__ = str(file)
+    try:
+        # Python's loader could use cached bytecode from before an edit in the same second.
+        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    _imported_files[file] = digest, module
+    return module
+
+
+def _search_first(folder: Path) -> None:
+    """Make imports find this folder's modules, and not namesakes imported from another one."""
+    if _folders[-1:] == [folder] and str(folder) in sys.path:
+        return
+    for name, file in _module_files():
+        top = name.partition(".")[0]
+        is_elsewhere = any(
+            other != folder and (file == other / f"{top}.py" or file.is_relative_to(other / top))
+            for other in _folders
+        )
+        is_here = (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file()
+        if is_elsewhere and is_here and top != "avalanche_sd":
+            del sys.modules[name]
+    _folders[:] = [*(other for other in _folders if other != folder), folder]
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+    importlib.invalidate_caches()
+
+
+def _module_files() -> list[tuple[str, Path]]:
+    """Return the name and the file of each imported module that lies in a folder of the user."""
+    prefixes = tuple(map(str, _folders))
+    # `getattr` would make lazy modules import their contents.
+    files = {
+        name: getattr(each, "__dict__", {}).get("__file__")
+        for name, each in sys.modules.copy().items()
+    }
+    return [
+        (name, Path(file))
+        for name, file in files.items()
+        if isinstance(file, str) and file.startswith(prefixes) and name != "__main__"
+    ]

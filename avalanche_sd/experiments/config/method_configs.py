@@ -4,12 +4,31 @@ import json
 from functools import cache
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, create_model
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializeAsAny,
+    TypeAdapter,
+    create_model,
+)
 
-from avalanche_sd.experiments.config.imports import short_name
+from avalanche_sd.errors import InputError, suggest
+from avalanche_sd.experiments.config.imports import is_import_path, short_name
 from avalanche_sd.methods import METHODS
 from avalanche_sd.methods.decoupling import SpaceDecoupling
-from avalanche_sd.utils.settings import Count, NonNegative, Positive, Real, Settings
+from avalanche_sd.methods.registry import EXTENSIONS
+from avalanche_sd.utils.settings import (
+    Count,
+    NonNegative,
+    Positive,
+    Problem,
+    Real,
+    Settings,
+    SettingsError,
+)
+from avalanche_sd.utils.variant import Variant
 
 
 def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -25,7 +44,7 @@ def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 class Imported(Settings):
-    """Something of the user's: its import path, and the keywords that it is called with."""
+    """A class or function of the user's: its import path, and the keywords to call it with."""
 
     name: str
     arguments: Annotated[dict[str, Any], AfterValidator(_plain)] = Field(default_factory=dict)
@@ -34,20 +53,19 @@ class Imported(Settings):
 class MethodConfig(Settings):
     name: str
 
-    #: ``None`` where that is unknown.
+    #: Whether the method keeps examples of earlier tasks, or ``None`` if that is unknown.
     stores_old_data: ClassVar[bool | None] = False
 
     @property
     def variant(self) -> str:
-        return f"{self.name}-sd" if getattr(self, "decoupling", None) else self.name
+        """The name that results and tables give the method, such as ``gpm-sd``."""
+        return short_name(self.name)
 
 
 class ImportedMethod(Imported, MethodConfig):
-    stores_old_data: ClassVar[bool | None] = None
+    """A whole strategy of the user's."""
 
-    @property
-    def variant(self) -> str:
-        return short_name(self.name)
+    stores_old_data: ClassVar[bool | None] = None
 
 
 class EWCConfig(MethodConfig):
@@ -100,19 +118,97 @@ BASELINES: dict[str, type[MethodConfig]] = {
 }
 
 
+class _ClassSection(Settings):
+    """A section that names a method's or an extension's class, and holds that class's fields."""
+
+    name: str
+
+    def own_settings(self) -> dict[str, Any]:
+        """Return the keywords that the class is called with."""
+        return {key: value for key, value in self if key not in RESERVED_KEYS}
+
+
+class UserSettings(Settings):
+    """The keys of a user's class. Checking them needs the class, so ``resolve_config`` does it."""
+
+    model_config = ConfigDict(extra="allow")
+
+    #: A digest of the class's source files, so that edited code counts as another experiment.
+    code: str | None = None
+
+
+class ExtensionConfig(_ClassSection):
+    pass
+
+
+class UserExtensionConfig(UserSettings, ExtensionConfig):
+    model_config = ConfigDict(extra="allow")
+
+
+def extension_sections(extensions: Any) -> list[Any]:
+    """Return ``method.extensions`` as a list of sections. One alone, or a name, is short for it."""
+    if not isinstance(extensions, list | tuple):
+        extensions = [] if extensions is None else [extensions]
+    return [{"name": each} if isinstance(each, str) else each for each in extensions]
+
+
+def _extension_configs(extensions: Any) -> list[Settings]:
+    kinds = {name: _with_fields_of(kind, ExtensionConfig) for name, kind in EXTENSIONS.items()}
+    configs = []
+    for section in extension_sections(extensions):
+        if not isinstance(section, dict):
+            raise ValueError("should list names, or sections that each have a name")
+        name = str(section.get("name", ""))
+        if name not in kinds and not is_import_path(name):
+            raise InputError(f"unknown extension {name[:80]!r}. {suggest(name, kinds)}")
+        try:
+            configs.append(kinds.get(name, UserExtensionConfig)(**section))
+        except SettingsError as error:
+            problems = [Problem((name, *key), complaint) for key, complaint in error.problems]
+            raise SettingsError(problems) from None
+    return configs
+
+
 def _switch(value: Any) -> Any:
+    """Read ``true`` as a section with all its defaults, and ``false`` as no section."""
     return ({} if value else None) if isinstance(value, bool) else value
 
 
-class ProjectionConfig(MethodConfig):
+class ProjectionConfig(MethodConfig, _ClassSection):
     decoupling: Annotated[SpaceDecoupling | None, BeforeValidator(_switch)] = None
+    extensions: Annotated[
+        tuple[SerializeAsAny[ExtensionConfig], ...], BeforeValidator(_extension_configs)
+    ] = ()
+
+    @property
+    def variant(self) -> str:
+        return str(Variant(short_name(self.name), self.decoupling is not None))
+
+
+class UserMethodConfig(UserSettings, ProjectionConfig):
+    model_config = ConfigDict(extra="allow")
+
+
+#: The keys of a ``method`` section that are not fields of the method's class.
+RESERVED_KEYS = frozenset(UserMethodConfig.model_fields)
+
+
+def imported_method_config(**section: Any) -> MethodConfig:
+    """Validate a section whose name is an import path, without importing it.
+
+    ``resolve_config`` gives a projection method the key ``code``. Without that key, the name is
+    that of a whole strategy.
+    """
+    return UserMethodConfig(**section) if "code" in section else ImportedMethod(**section)
 
 
 @cache
-def _with_settings_of(method: type[Settings]) -> type[Settings]:
-    """A method's fields are its keys, so a new method needs nothing here."""
-    return create_model(f"{method.__name__}Config", __base__=(method, ProjectionConfig))
+def _with_fields_of(kind: type[Settings], section: type[Settings]) -> type[Settings]:
+    """Return a section whose further keys are the fields of a method or an extension."""
+    return create_model(f"{kind.__name__}Config", __base__=(kind, section))
 
 
 def method_configs() -> dict[str, type[Settings]]:
-    return {name: _with_settings_of(method) for name, method in METHODS.items()} | BASELINES
+    """Return the section's class for each shipped method and baseline."""
+    ours = {name: _with_fields_of(method, ProjectionConfig) for name, method in METHODS.items()}
+    return ours | BASELINES

@@ -15,8 +15,8 @@ from avalanche_sd.errors import InputError, suggest
 from avalanche_sd.experiments.config.imports import is_import_path
 from avalanche_sd.experiments.config.method_configs import (
     Imported,
-    ImportedMethod,
     MethodConfig,
+    imported_method_config,
     method_configs,
 )
 from avalanche_sd.utils.lr_schedule import LearningRate, Schedule
@@ -35,15 +35,15 @@ VERSION = 1
 
 
 class Facts(NamedTuple):
-    """What a model must know of a benchmark."""
+    """What building a model needs to know about a benchmark."""
 
     shape: tuple[int, ...]
-    #: In each task.
+    #: The number of classes in each task.
     classes: int
     tasks: int
 
 
-#: The shape of an image, and the classes that the tasks share out; ``None`` if each has all ten.
+#: The shape of an image, and the classes to split among the tasks (``None`` if each has all ten).
 BENCHMARKS: dict[str, tuple[tuple[int, ...], int | None]] = {
     "digits": ((1, 16, 16), None),
     "pmnist": ((1, 28, 28), None),
@@ -62,7 +62,7 @@ class BenchmarkConfig(Settings):
 
     @property
     def facts(self) -> Facts | None:
-        """``None`` if only the data can tell."""
+        """The benchmark's facts, or ``None`` if they are not known until the data is read."""
         if self.name not in BENCHMARKS:
             return None
         shape, classes = BENCHMARKS[self.name]
@@ -94,7 +94,7 @@ class MLPConfig(ModelConfig):
 
 
 class ResNetConfig(ModelConfig):
-    #: Of the first stage. ``None`` is the paper's.
+    #: The channels of the first stage. ``None`` means the paper's.
     width: Count | None = None
 
 
@@ -119,9 +119,9 @@ def _models() -> dict[str, type[Settings]]:
 
 
 def _by_name(
-    known: Callable[[], Mapping[str, type[Settings]]], imported: type[Imported]
+    known: Callable[[], Mapping[str, type[Settings]]], imported: Callable[..., Settings]
 ) -> BeforeValidator:
-    """A section's ``name`` decides which other keys it has."""
+    """Return a validator that lets a section's ``name`` decide which other keys it has."""
 
     def choose(section: Any) -> Any:
         if not isinstance(section, dict):
@@ -130,7 +130,7 @@ def _by_name(
         if is_import_path(name):
             return imported(**section)
         if name not in kinds:
-            complaint = f"{f'unknown name {name!r}' if name else 'is required'}."
+            complaint = f"{f'unknown name {name[:80]!r}' if name else 'is required'}."
             raise SettingsError([Problem(("name",), f"{complaint} {suggest(name, kinds)}")])
         return kinds[name](**section)
 
@@ -139,7 +139,7 @@ def _by_name(
 
 class Config(Settings):
     version: Integer = VERSION
-    #: Resolved when the file is read. It stands here so that a misspelling of it is recognised.
+    #: This key is gone once the file is read. It is listed so that a misspelling gets a suggestion.
     extends: None = Field(default=None, exclude=True)
     seed: Seed = 0
     benchmark: Annotated[
@@ -148,7 +148,9 @@ class Config(Settings):
     ]
     model: Annotated[SerializeAsAny[ModelConfig], _by_name(_models, ImportedModel)]
     train: TrainConfig
-    method: Annotated[SerializeAsAny[MethodConfig], _by_name(method_configs, ImportedMethod)]
+    method: Annotated[
+        SerializeAsAny[MethodConfig], _by_name(method_configs, imported_method_config)
+    ]
     plugins: tuple[Imported, ...] = ()
 
     @field_validator("version")

@@ -36,7 +36,7 @@ def figures_of(benchmark: Benchmark) -> Iterator[tuple[str, Figure]]:
     groups = [group for group in benchmark.groups if group in best]
     title = printable(benchmark.title)
     title += f"; the best {MOST_GROUPS} settings" * (len(benchmark.groups) > MOST_GROUPS)
-    title += ". SD is a reconstruction" * any(group.method.endswith("-sd") for group in groups)
+    title += ". SD is a reconstruction" * any(group.has_sd for group in groups)
     drawers = {"accuracy": _curves, "matrix": _matrices, "stability": _trade_off, "spaces": _spaces}
     with mpl.rc_context(_STYLE):
         for name, draw in drawers.items():
@@ -97,8 +97,8 @@ def _spaces(groups: Sequence[Group]) -> Figure | None:
     if not groups:
         return None
     # Each method with SD fills a row, and the others share the rest.
-    groups.sort(key=lambda group: not group.method.endswith("-sd"))
-    panels = [(g, space) for g in groups for space in _SPACES if space == "S" or "-sd" in g.method]
+    groups.sort(key=lambda group: not group.has_sd)
+    panels = [(g, space) for g in groups for space in _SPACES if space == "S" or g.has_sd]
     columns, rows = min(3, len(panels)), ceil(len(panels) / 3)
     figure = Figure((2.7 * columns + 2, 2.3 * rows + 0.5))
     layers = list({layer: 0 for group in groups for layer in group.results[0].dimensions[-1]})

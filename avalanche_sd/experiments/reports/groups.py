@@ -18,25 +18,36 @@ from avalanche_sd.experiments.reports.result import Result, title_of
 from avalanche_sd.experiments.running.folder import read_results
 from avalanche_sd.methods import METHODS
 from avalanche_sd.utils import atomic_files
+from avalanche_sd.utils.variant import Variant
 
-_ORDER = [*BASELINES, *(f"{name}{suffix}" for name in METHODS for suffix in ("", "-sd"))]
+_ORDER = [*BASELINES, *(str(Variant(name, sd)) for name in METHODS for sd in (False, True))]
 #: At any other value the method is not its paper's, so a label must say so.
 _AS_PUBLISHED = {"method.softness": None, "method.decoupling.split": True}
 
 
 @dataclass(eq=False)
 class Group:
+    """The runs that differ only by their seed, which make one row of a table."""
+
     method: str
     #: The config by dotted key, without the seed.
     settings: dict[str, Any]
     by_seed: dict[int, Result] = field(default_factory=dict)
     label: str = ""
-    #: What its accuracy is paired with.
+    #: The group that its accuracy is compared with, seed by seed.
     base: "Group | None" = None
 
     @property
     def results(self) -> list[Result]:
         return list(self.by_seed.values())
+
+    @property
+    def has_sd(self) -> bool:
+        return Variant.parse(self.method).decoupled
+
+    @property
+    def extensions(self) -> list[str]:
+        return self.settings.get("method.extensions") or []
 
     def differences(self, other: "Group") -> set[str]:
         keys = self.settings.keys() | other.settings.keys()
@@ -50,7 +61,7 @@ class Benchmark:
 
 
 def find_results(folder: Path) -> list[Path]:
-    """A run's own file, or a copy named ``<anything>-seed<number>.json``."""
+    """Return each ``results.json`` in a folder, and each copy named ``<any>-seed<number>.json``."""
     if not folder.is_dir():
         raise InputError(f"{folder} is no folder. Pass the --out of run or compare.")
     files = {*folder.rglob("results.json"), *folder.rglob("[!.]*-seed[0-9]*.json")}
@@ -97,20 +108,40 @@ def benchmarks_in(files: Iterable[Path], base: str | None = None) -> list[Benchm
 
 
 def settings_of(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a config by dotted key, without the seed. Each extension gets keys of its own."""
     with suppress(InputError):  # a method that this installation lacks
         config = Config(**config).model_dump(mode="json")  # keys of later releases get defaults
+    if sections := config["method"].get("extensions"):
+        by_name = {short_name(section["name"]): section for section in sections}
+        config = config | {
+            "method": config["method"] | {"extensions": list(by_name)},
+            **{f"extension.{name}": section for name, section in by_name.items()},
+        }
     return {key: value for key, value in documents.flatten(config).items() if key != "seed"}
 
 
-def _place(group: Group) -> tuple[int, list[float], str]:
+def _place(group: Group) -> tuple[int, list[str], list[float], str]:
+    """Return the key by which the rows of a table are sorted."""
     numbers = [value for value in group.settings.values() if isinstance(value, int | float)]
-    return [*_ORDER, group.method].index(group.method), numbers, group.label
+    return [*_ORDER, group.method].index(group.method), group.extensions, numbers, group.label
 
 
 def _label(group: Group, groups: Sequence[Group]) -> str:
-    """The method, and what sets it apart: from its namesakes, and in its data and network."""
-    peers = [other for other in groups if other.method == group.method and _is_alike(group, other)]
+    """Return the method's title, with the settings that tell this group from similar ones."""
+    peers = [
+        other
+        for other in groups
+        if (other.method, other.extensions) == (group.method, group.extensions)
+        if _is_alike(group, other)
+    ]
     keys = {key for other in peers for key in group.differences(other)}
+    keys |= {
+        key
+        for other in groups
+        if other.method == group.method and _is_alike(group, other)
+        for key in group.differences(other)
+        if not key.startswith(("method.extensions", "extension."))
+    }
     keys |= {key for other in groups for key in group.differences(other) if _is_shared(key)}
     keys |= {key for key, usual in _AS_PUBLISHED.items() if group.settings.get(key) != usual}
     details = [
@@ -121,7 +152,8 @@ def _label(group: Group, groups: Sequence[Group]) -> str:
     plugins = group.settings.get("plugins") or ()
     if "plugins" in keys:
         details += [f"{k}={v}" for plugin in plugins for k, v in plugin["arguments"].items()]
-    title = " + ".join([title_of(group.method), *(short_name(each["name"]) for each in plugins)])
+    additions = [*group.extensions, *(short_name(each["name"]) for each in plugins)]
+    title = " + ".join([title_of(group.method), *additions])
     return f"{title} ({', '.join(details)})" if details else title
 
 
@@ -131,13 +163,14 @@ def _short(key: str) -> str:
 
 
 def _base(group: Group, groups: Sequence[Group], chosen: str | None) -> Group | None:
-    """The most similar group of the same method without SD, or else of Naive."""
-    plain = [group.method.removesuffix("-sd")] if group.method.endswith("-sd") else []
-    for method in [chosen] if chosen else [*plain, "naive"]:
+    """Return the most similar group without extensions, or else without SD, or else of Naive."""
+    simpler = [group.method] * bool(group.extensions)
+    simpler += [Variant.parse(group.method).name] * group.has_sd
+    for method in [chosen] if chosen else [*simpler, "naive"]:
         candidates = [
             other
             for other in groups
-            if other.method == method and not other.settings.get("plugins")
+            if other.method == method and not (other.settings.get("plugins") or other.extensions)
             if other.by_seed.keys() & group.by_seed.keys() and _is_alike(group, other)
         ]
         if candidates and group not in candidates:
@@ -146,6 +179,7 @@ def _base(group: Group, groups: Sequence[Group], chosen: str | None) -> Group | 
 
 
 def _is_shared(key: str) -> bool:
+    """Return whether a key concerns the data or the network, which compared runs must share."""
     return key.startswith(("benchmark.", "model."))
 
 

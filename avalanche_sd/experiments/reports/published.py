@@ -39,7 +39,7 @@ FIGURES = {
 
 
 def published_for(group: Group) -> Published | None:
-    """Only if the config is the preset's, and the copy of the data is whole."""
+    """Return the published figure, if the group ran exactly that preset on the whole data set."""
     for preset, figure in FIGURES.items():
         if preset.endswith(f"/{group.method}") and group.settings == _settings(preset):
             whole = 100_000 if preset.startswith("pmnist") else 10_000

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
+from avalanche_sd.utils.variant import Variant
+
 _TITLES = {"naive": "Naive", "adam-nscl": "Adam-NSCL", "adns": "AdNS", "lwf": "LwF"}
 _TITLES |= {"replay": "Replay", "agem": "A-GEM", "cumulative": "Cumulative"}
 _TITLES |= {name: name.upper() for name in ("gpm", "sgp", "trgp", "ewc", "mas", "si", "gem")}
@@ -12,7 +14,7 @@ RECONSTRUCTION = "SD is a reconstruction of Space Decoupling from the paper's su
 
 
 class Result(BaseModel):
-    """Fields with a default are absent from some files."""
+    """The contents of a ``results.json``. The fields with a default are absent from some files."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -60,5 +62,6 @@ class Result(BaseModel):
 
 
 def title_of(method: str) -> str:
-    name = method.removesuffix("-sd")
-    return _TITLES.get(name, name) + ("" if name == method else "+SD")
+    """Return the name of a method in tables. A user's method keeps the name of its class."""
+    name, decoupled = Variant.parse(method)
+    return _TITLES.get(name, name) + "+SD" * decoupled

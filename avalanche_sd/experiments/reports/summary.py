@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from avalanche_sd.experiments.reports.result import RECONSTRUCTION, title_of
+from avalanche_sd.utils.variant import Variant
 
 
 def summarise(results: Sequence[dict[str, Any]]) -> str:
@@ -14,6 +15,6 @@ def summarise(results: Sequence[dict[str, Any]]) -> str:
             f"{sum(result['seconds']):>10.1f}"
         )
     lines += ["", "ACC: final accuracy, mean over tasks. BWT: its change since each was learned."]
-    if any(result["method"].endswith("-sd") for result in results):
+    if any(Variant.parse(result["method"]).decoupled for result in results):
         lines.append(RECONSTRUCTION)
     return "\n".join(lines)

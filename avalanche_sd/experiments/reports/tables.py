@@ -47,7 +47,7 @@ def table_of(benchmark: Benchmark) -> Table:
     rows = [_row(group) for group in benchmark.groups]
     columns = {heading: [row[heading] for row in rows] for heading in rows[0]}
     notes = [_EXPLANATION]
-    if any(group.method.endswith("-sd") for group in benchmark.groups):
+    if any(group.has_sd for group in benchmark.groups):
         notes.append(RECONSTRUCTION)
     notes += [
         f"Published {group.label}: {figure.source}."

@@ -1,4 +1,4 @@
-"""Builds what a config names."""
+"""Builds the benchmark, model, optimizer, strategy and plugins that a config names."""
 
 import copy
 import hashlib
@@ -11,6 +11,7 @@ from avalanche.benchmarks.scenarios import CLScenario
 from avalanche.core import BasePlugin
 from avalanche.models.dynamic_modules import avalanche_model_adaptation
 from avalanche.models.utils import avalanche_forward
+from avalanche.training import Naive
 from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
@@ -18,7 +19,7 @@ from avalanche_sd import streams
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config import imports
-from avalanche_sd.experiments.config.method_configs import BASELINES, Imported
+from avalanche_sd.experiments.config.method_configs import BASELINES, Imported, ProjectionConfig
 from avalanche_sd.experiments.config.schema import (
     Config,
     Facts,
@@ -27,13 +28,15 @@ from avalanche_sd.experiments.config.schema import (
     MLPConfig,
     ResNetConfig,
 )
+from avalanche_sd.experiments.config.user_methods import build_extension, build_method
 from avalanche_sd.experiments.running import torchrun
 from avalanche_sd.experiments.running.baselines import build_baseline
+from avalanche_sd.methods import Method
+from avalanche_sd.methods.registry import make_method
 from avalanche_sd.models import MLP, AlexNet, PreActResNet18, ReducedResNet18
 from avalanche_sd.models.heads import MultiHeadNetwork, head_prefixes
-from avalanche_sd.plugins import DistributedPlugin
+from avalanche_sd.plugins import DistributedPlugin, ProjectionPlugin
 from avalanche_sd.protocol import TrainingProtocol, parameter_groups
-from avalanche_sd.strategies import strategy_type
 from avalanche_sd.utils.eval_mode import evaluating
 from avalanche_sd.utils.lr_schedule import Schedule
 
@@ -86,7 +89,7 @@ def build_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
     train = config.train
     groups: Any = parameter_groups(model, head_lr=train.head_lr, norm_lr=train.norm_lr)
     if isinstance(config.model, Imported) and not (train.head_lr or train.norm_lr):
-        groups = model.parameters()  # among several, Avalanche may find none for a new head
+        groups = model.parameters()  # of several groups, Avalanche may find none for a new head
     kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[train.optimizer]
     return kind(groups, lr=train.lr, weight_decay=train.weight_decay)
 
@@ -95,7 +98,7 @@ def build_strategy(
     config: Config, facts: Facts, device: torch.device, evaluator: Any
 ) -> SupervisedTemplate:
     model, train, method = build_model(config, facts).to(device), config.train, config.method
-    arguments = {
+    arguments: dict[str, Any] = {
         "model": model,
         "optimizer": build_optimizer(config, model),
         "criterion": nn.CrossEntropyLoss(),
@@ -113,17 +116,28 @@ def build_strategy(
         return imports.call("method", method.name, arguments | method.arguments, SupervisedTemplate)
     if method.name in BASELINES:
         return build_baseline(method, arguments)
-    settings = projection_settings(config, model)
-    return strategy_type(method.name)(**arguments, **settings, seed=config.seed)
+    assert isinstance(method, ProjectionConfig)
+    plugin = ProjectionPlugin(
+        with_heads_frozen(build_method(method), config, model),
+        decoupling=method.decoupling,
+        extensions=[build_extension(section) for section in method.extensions],
+        seed=config.seed,
+    )
+    plugin.projector.model = model  # this checks the settings against it
+    return Naive(**arguments | {"plugins": [*arguments["plugins"], plugin]})
 
 
-def projection_settings(config: Config, model: nn.Module) -> dict[str, Any]:
-    settings = {key: value for key, value in config.method if key != "name"}
-    if settings["include"] is None and _heads_train_once(config, model):
-        # Held still, a finished head needs no basis, so the state stops growing with the tasks.
-        heads = head_prefixes(model)
-        settings["include"] = [name for name in find_layers(model) if not name.startswith(heads)]
-    return settings
+def with_heads_frozen(method: Method, config: Config, model: nn.Module) -> Method:
+    """Return the method, set to freeze each finished task's head where no later task uses it.
+
+    A frozen head needs no basis, so the state stops growing with the number of tasks.
+    """
+    is_ours = not (config.plugins or isinstance(config.benchmark, ImportedBenchmark))
+    if method.include is not None or not (is_ours and isinstance(model, MultiHeadNetwork)):
+        return method
+    heads = head_prefixes(model)
+    backbone = [name for name in find_layers(model) if not name.startswith(heads)]
+    return make_method(method, include=backbone)
 
 
 def build_plugins(config: Config, benchmark: CLScenario) -> list[Any]:
@@ -133,7 +147,7 @@ def build_plugins(config: Config, benchmark: CLScenario) -> list[Any]:
 
 
 def try_out(strategy: SupervisedTemplate, benchmark: CLScenario) -> None:
-    """Where the model or the data is the user's, only a batch of each task shows that they fit."""
+    """Run one batch of each task, to check that a user's model and data fit each other."""
     model = copy.deepcopy(strategy.model)
     for number, experience in enumerate(benchmark.train_stream):
         dataset = experience.dataset.eval()
@@ -158,11 +172,6 @@ def try_out(strategy: SupervisedTemplate, benchmark: CLScenario) -> None:
             )
 
 
-def _heads_train_once(config: Config, model: nn.Module) -> bool:
-    is_ours = not (config.plugins or isinstance(config.benchmark, ImportedBenchmark))
-    return is_ours and isinstance(model, MultiHeadNetwork)
-
-
 def _imported_benchmark(
     config: Config, section: ImportedBenchmark, data: Path | None
 ) -> CLScenario:
@@ -181,7 +190,7 @@ def _imported_benchmark(
 
 
 def _fingerprint(benchmark: CLScenario) -> str:
-    """Of all labels, but only a few inputs: a user's data set may take hours to read."""
+    """Return a hash of all labels and a few inputs. Reading all inputs could take hours."""
     digest = hashlib.sha256()
     for experience in (*benchmark.train_stream, *benchmark.test_stream):
         dataset = experience.dataset.eval()

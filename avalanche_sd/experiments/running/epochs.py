@@ -1,7 +1,7 @@
 """Resuming within a task.
 
-The task begins anew from the checkpoint of the one before, which repeats TRGP's choice and AdNS's
-teacher exactly. Only what the epochs have changed is then put back, so that is all that is stored.
+The task begins anew from the checkpoint of the one before, so each extension's ``begin_task`` does
+exactly what it did before. Only what the epochs have changed must then be stored and restored.
 """
 
 from collections.abc import Callable
@@ -19,12 +19,12 @@ EpochState = dict[str, Any]
 
 
 class EpochCheckpoints(SupervisedPlugin):
-    """Acts as an epoch starts, when the clock and all other plugins have ended the one before.
+    """Saves or restores as an epoch starts, when all other plugins have ended the one before.
 
     Args:
         save: Gets the state before each epoch but the first.
-        stored: The state to go on from.
-        on_resume: Gets that, once it is put back.
+        stored: The state to resume from, if any.
+        on_resume: Gets that state, once it is restored.
     """
 
     def __init__(
@@ -37,15 +37,18 @@ class EpochCheckpoints(SupervisedPlugin):
         self._save, self._stored, self._on_resume = save, stored, on_resume
 
     def before_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        plugin = plugin_of(strategy)
+        if plugin is not None and plugin.is_training_again:
+            return  # a resumed run repeats this phase from its start
         if self._stored is not None:
             _restore(strategy, self._stored)
             self._on_resume(self._stored)
             self._stored = None
         elif strategy.clock.train_exp_epochs >= strategy.train_epochs:
-            strategy.stop_training()  # Avalanche's loop counts from 0 all the same
+            strategy.stop_training()  # Avalanche's loop counts from 0 even after resuming
         elif strategy.clock.train_exp_epochs:
-            if plugin := plugin_of(strategy):  # a resumed run would not have it either
-                plugin.projector._attached().discard_rounding_residuals()
+            if plugin is not None:
+                plugin.projector.discard_rounding_residuals()
             self._save(_state(strategy))
 
 
@@ -57,7 +60,7 @@ def _state(strategy: SupervisedTemplate) -> EpochState:
             Peers(strategy.model).all_gather(training_state.generator_states(strategy.device))
         ),
         "clock": dict(vars(strategy.clock)),
-        "protocol": _protocol(strategy)._progress(),
+        "protocol": _protocol(strategy).state_dict(),
     }
 
 
@@ -68,7 +71,7 @@ def _restore(strategy: SupervisedTemplate, state: EpochState) -> None:
         state["generators"][Peers(strategy.model).rank], strategy.device
     )
     vars(strategy.clock).update(state["clock"])
-    _protocol(strategy)._resume(state["protocol"])
+    _protocol(strategy).load_state_dict(state["protocol"])
 
 
 def _protocol(strategy: SupervisedTemplate) -> TrainingProtocol:

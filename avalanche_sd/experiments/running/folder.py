@@ -22,7 +22,10 @@ _START_AGAIN = "Delete it and run the command again, or choose another --out."
 
 
 class RunFolder:
-    """Opening one writes nothing. It refuses a folder that another config has used."""
+    """Reads and writes the files of one run.
+
+    Constructing it writes nothing, but refuses a folder that another config has used.
+    """
 
     def __init__(self, path: Path, config: Config) -> None:
         self.path, self._config = path, config.model_dump(mode="json")
@@ -42,9 +45,9 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Within this, no other process writes here."""
+        """Lock the folder and write its config. Inside the block, no other process writes here."""
         with nullcontext() if torchrun.rank() else locked(self.path):
-            self._check_owner()  # another may have come and gone since
+            self._check_owner()  # another process may have used the folder in the meantime
             self.write_config()
             yield
 
@@ -128,7 +131,7 @@ def check_is_folder(path: Path) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system frees the lock when its process ends, however that happens."""
+    """Hold the folder's lock. The system releases it when the process ends, even by a kill."""
     lock = FileLock(folder / ".lock", blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)

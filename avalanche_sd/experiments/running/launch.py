@@ -14,6 +14,7 @@ from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.presets import presets
 from avalanche_sd.experiments.config.schema import Config
+from avalanche_sd.experiments.config.user_methods import resolve_config
 from avalanche_sd.experiments.reports.summary import summarise
 from avalanche_sd.experiments.running import machine, torchrun
 from avalanche_sd.experiments.running.folder import RunFolder
@@ -37,7 +38,7 @@ def launch(
         )
     runs = []
     for each in DEMONSTRATION if name is None else [name]:
-        config = Config(**documents.load(each, overrides))
+        config = resolve_config(documents.load(each, overrides))
         torchrun.check_batch_size(config)
         if out is None:
             path = _default_folder(each, config)
@@ -61,7 +62,7 @@ def _print_summary(results: list[dict[str, Any]], folders: list[RunFolder]) -> N
 
 
 def _default_folder(name: str, config: Config) -> Path:
-    """The same settings find the same folder, and others never collide with it."""
+    """Return a folder named by a hash of the settings, so that the same command resumes."""
     settings = config.model_dump_json(exclude={"seed"}, exclude_defaults=True)
     digest = hashlib.sha256(settings.encode()).hexdigest()[:6]
     return Path(

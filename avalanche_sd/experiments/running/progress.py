@@ -15,7 +15,7 @@ SECONDS_BETWEEN_LINES = 60
 
 
 class Progress(SupervisedPlugin):
-    """Counts in epochs. Tasks may stop early, so each to come is taken to last as those so far did.
+    """Counts epochs. Tasks may stop early, so later ones are assumed to last the mean so far.
 
     Args:
         title: The name of the run.
@@ -30,6 +30,8 @@ class Progress(SupervisedPlugin):
     ) -> None:
         super().__init__()
         self._title, self._tasks, self._limit, self._lengths = title, tasks, limit, list(lengths)
+        #: The finished epochs of this task, and those of them from before its present phase.
+        self._epochs = self._earlier_phases = 0
         self._resumed_at = sum(lengths) + within
         self._started = self._last_line = time.monotonic()
         self._bar = tqdm(
@@ -47,11 +49,19 @@ class Progress(SupervisedPlugin):
 
     def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self._bar.set_description_str(self._place())
+        self._earlier_phases = self._epochs = 0
+
+    def after_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self._epochs = self._earlier_phases + strategy.clock.train_exp_epochs + 1
+
+    def before_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        if not strategy.clock.train_exp_epochs:  # the task has begun, or is being trained again
+            self._earlier_phases = self._epochs
 
     def after_training_iteration(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         clock = strategy.clock
         share = (clock.train_epoch_iterations + 1) / len(strategy.dataloader)
-        within = clock.train_exp_epochs + share
+        within = self._earlier_phases + clock.train_exp_epochs + share
         done = sum(self._lengths) + within
         self._bar.total = done + self._epochs_left(within)
         self._bar.update(done - self._bar.n)

@@ -25,6 +25,8 @@ from avalanche_sd.utils.nested import tensors_in
 
 
 class Run:
+    """The training of one config in one folder, from wherever its checkpoints left off."""
+
     def __init__(self, setup: Setup, folder: RunFolder) -> None:
         self._setup, self._folder = setup, folder
         self._config, self._strategy = setup.config, setup.strategy
@@ -61,7 +63,7 @@ class Run:
         self._task_started = time.perf_counter()
         self._seeding.start_task(task)
         strategy.train(benchmark.train_stream[task], reset_optimizer_state=True)
-        # Avalanche's own benchmarks are sorted by class, which batch statistics cannot bear.
+        # Avalanche's own benchmarks are sorted by class, which ruins batch statistics.
         shuffle = isinstance(self._config.benchmark, ImportedBenchmark)
         strategy.eval(benchmark.test_stream[: task + 1], shuffle=shuffle)
         self._record["dimensions"].append(self._setup.dimensions.result())
@@ -70,7 +72,6 @@ class Run:
 
     def _results(self) -> dict[str, Any]:
         setup, method = self._setup, self._config.method
-        regions = setup.projector.trust_regions() if setup.projector else {}
         state = setup.projector.state_dict() if setup.projector else None
         return {
             "method": method.variant,
@@ -79,8 +80,7 @@ class Run:
             "validation_acc": self._validation_acc(),
             "accuracy_matrix": setup.accuracy.result(),
             **self._record,
-            **({"trust_regions": list(regions.values())} if regions else {}),
-            **({"task_spaces": self._task_spaces(state)} if state and regions else {}),
+            **self._extension_reports(),
             "stores_old_data": None if self._config.plugins else method.stores_old_data,
             "state_bytes": state and sum(tensor.nbytes for tensor in tensors_in(state)),
             "peak_memory_bytes": machine.peak_memory(self._strategy.device),
@@ -89,18 +89,21 @@ class Run:
             "machine": machine.describe(self._strategy.device),
         }
 
-    def _task_spaces(self, state: dict[str, Any]) -> dict[str, list[int]]:
-        """For each layer, the dimension of each task's own space under TRGP, in its first group."""
-        return {
-            layer: [len(columns) for columns in state["layers"][layer][0]["columns"].values()]
-            for layer in self._record["dimensions"][-1]
-        }
+    def _extension_reports(self) -> dict[str, Any]:
+        """Return the entries of ``results.json`` that the method's extensions provide."""
+        projector = self._setup.projector
+        reports, entries = projector.extension_reports() if projector else {}, {}
+        if "trust_regions" in reports:  # format 1 has these two at its top level
+            entries["trust_regions"] = list(reports.pop("trust_regions").values())
+            entries["task_spaces"] = reports.pop("task_spaces", {})
+        return entries | ({"extensions": reports} if reports else {})
 
     def _validation_acc(self) -> float | None:
-        """ACC on held-out training data: the figure to choose settings by."""
+        """Return the ACC on held-out training data, which is the figure to choose settings by."""
         if "valid" not in self._setup.benchmark.streams:
             return None
-        if plugin := plugin_of(self._strategy):  # a run that resumed at its very end has not met it
+        if plugin := plugin_of(self._strategy):
+            # If the run resumed after its last task, no callback has set up task routing yet.
             plugin.before_eval(self._strategy)
         accuracies = []
         for experience in self._setup.benchmark.valid_stream[: self._setup.tasks]:
@@ -139,7 +142,7 @@ class Run:
         return not (self._config.plugins or isinstance(self._config.method, Imported))
 
     def _resume(self) -> EpochState | None:
-        """Go back to the last whole task. Returns the last whole epoch of the next, if any."""
+        """Restore the last finished task. Return the state of the next one's last epoch, if any."""
         peers, folder = self._peers, self._folder
         with peers.fail_together():
             stored = None if peers.rank else (folder.load_checkpoint(), folder.load_epoch())
@@ -184,6 +187,7 @@ class Run:
         self._charts.restore(checkpoint["curves"])
 
     def _endings(self, tasks: int) -> Iterator[None]:
+        """Put the strategy at the end of each finished task in turn, to refill a replay buffer."""
         strategy = self._strategy
         for task in range(tasks):
             strategy.experience = self._setup.benchmark.train_stream[task]

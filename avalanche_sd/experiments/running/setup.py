@@ -1,4 +1,4 @@
-"""A config, built: its strategy and its benchmark. That checks all input and writes nothing."""
+"""Builds a config's strategy and benchmark. That checks all input, and writes nothing."""
 
 from pathlib import Path
 
@@ -18,6 +18,8 @@ from avalanche_sd.utils.distributed import Peers
 
 
 class Setup:
+    """All that a run trains with. Pass ``benchmark`` to reuse one that is loaded already."""
+
     def __init__(
         self,
         config: Config,

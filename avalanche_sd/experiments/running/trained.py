@@ -1,8 +1,10 @@
 """A finished run, loaded back for prediction."""
 
 import os
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from avalanche.models.utils import avalanche_forward
@@ -10,17 +12,20 @@ from torch import Tensor, nn
 
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config import documents
-from avalanche_sd.experiments.config.imports import summary
+from avalanche_sd.experiments.config.imports import is_import_path, short_name, summary
 from avalanche_sd.experiments.config.method_configs import Imported, ProjectionConfig
 from avalanche_sd.experiments.config.schema import Config, Facts
+from avalanche_sd.experiments.config.user_methods import build_extension, build_method
 from avalanche_sd.experiments.running import catalog
 from avalanche_sd.experiments.running.folder import RunFolder
+from avalanche_sd.methods import METHODS, Extension, Method
 from avalanche_sd.methods.decoupling import SpaceDecoupling
 from avalanche_sd.projector import Projector
+from avalanche_sd.utils.variant import Variant
 
 
 class TrainedModel(nn.Module):
-    """Call it with a batch of inputs, as the benchmark gives them, and their task's number."""
+    """A run's model. Call it with inputs as the benchmark gives them, and their task's number."""
 
     def __init__(self, model: nn.Module, projector: Projector | None, tasks: int) -> None:
         super().__init__()
@@ -34,11 +39,18 @@ class TrainedModel(nn.Module):
             return avalanche_forward(self.model, inputs, labels)
 
 
-def load_run(folder: str | os.PathLike[str], model: nn.Module | None = None) -> TrainedModel:
-    """The final model of the run in ``folder``, on the CPU and in evaluation mode.
+def load_run(
+    folder: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    method: Method | type[Method] | None = None,
+    extensions: Sequence[Extension | type[Extension]] = (),
+) -> TrainedModel:
+    """Return the final model of the run in ``folder``, on the CPU and in evaluation mode.
 
     Nothing that the folder names is imported. So if the run trained a model of your own, pass a
-    ``model`` of that kind, with all its heads.
+    ``model`` of that kind, with all its heads. Likewise, pass the class of a ``method`` or of
+    ``extensions`` of your own. Their settings are read from the folder.
     """
     path = Path(folder).expanduser()
     if not (path / "results.json").exists():
@@ -55,7 +67,9 @@ def load_run(folder: str | os.PathLike[str], model: nn.Module | None = None) -> 
                 facts = config.benchmark.facts or Facts(*checkpoint["facts"])
                 model = catalog.build_model(config, facts)
         model.load_state_dict(checkpoint["model"])
-        projector, tasks = _projector(config, model, checkpoint), len(checkpoint["accuracy_matrix"])
+        given = [each if isinstance(each, type) else type(each) for each in (method, *extensions)]
+        projector = _projector(config, model, checkpoint["projector"], given)
+        tasks = len(checkpoint["accuracy_matrix"])
     except (KeyError, TypeError, RuntimeError) as error:
         raise InputError(
             f"The checkpoint in {path} does not fit the model ({summary(error)}). Pass a model "
@@ -64,17 +78,44 @@ def load_run(folder: str | os.PathLike[str], model: nn.Module | None = None) -> 
     return TrainedModel(model, projector, tasks).eval()
 
 
-def _projector(config: Config, model: nn.Module, checkpoint: dict[str, object]) -> Projector | None:
-    state = checkpoint["projector"]
-    if not isinstance(state, dict):
+def _projector(
+    config: Config, model: nn.Module, state: Any, classes: Sequence[type]
+) -> Projector | None:
+    """Return the run's projector, taking the classes that the user wrote from ``classes``."""
+    if state is None:
         return None
-    if isinstance(config.method, ProjectionConfig):
-        settings = catalog.projection_settings(config, model)
-        projector = Projector(model, config.method.name, **settings)
-    else:  # the user's own strategy or plugin brought it
-        name = state["method"].removesuffix("-sd")
+    section = config.method
+    if isinstance(section, ProjectionConfig):
+        method = build_method(section, _users_class(section.name, classes, "method="))
         projector = Projector(
-            model, name, decoupling=SpaceDecoupling() if name != state["method"] else None
+            model,
+            catalog.with_heads_frozen(method, config, model),
+            decoupling=section.decoupling,
+            extensions=[
+                build_extension(each, _users_class(each.name, classes, "extensions=[...]"))
+                for each in section.extensions
+            ],
+        )
+    else:  # the user's own strategy or plugin made the projector
+        name, decoupled = Variant.parse(state["method"])
+        projector = Projector(
+            model,
+            name if name in METHODS else _users_class(f"file.py:{name}", classes, "method="),
+            decoupling=SpaceDecoupling() if decoupled else None,
+            extensions=[kind for kind in classes if issubclass(kind, Extension)],
         )
     projector.load_state_dict(state)
     return projector
+
+
+def _users_class(name: str, classes: Sequence[type], argument: str) -> Any:
+    """Return the class that an import path names, or ``None`` for the name of a shipped one."""
+    if not is_import_path(name):
+        return None
+    for kind in classes:
+        if kind.__name__ == short_name(name):
+            return kind
+    raise InputError(
+        f"The run trained with your class {short_name(name)}, and load_run imports nothing. "
+        f"Import the class, and pass it as {argument}."
+    )

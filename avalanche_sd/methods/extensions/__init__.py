@@ -1,1 +1,1 @@
-"""Extensions that can be combined with any method."""
+"""The shipped extensions, one in each file. None depends on a particular method."""

@@ -1,4 +1,4 @@
-"""AdNS's intra-task distillation, from the model as it is once the new head alone is fitted."""
+"""AdNS's intra-task distillation, from the model as it is once only the new head is fitted."""
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,61 +9,83 @@ from torch import Tensor, nn
 
 from avalanche_sd.engine.batches.runner import BatchRunner, logits_of, nothing_arrived
 from avalanche_sd.engine.batches.tagged import tag_of
+from avalanche_sd.engine.contexts import Step, Task
+from avalanche_sd.engine.extension import Extension
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.errors import InputError, NumericalError
-from avalanche_sd.methods.adns import AdNSMethod
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.eval_mode import evaluating, swapped_values
 from avalanche_sd.utils.module_tree import parameters_of, tensors_of
 
 
-class Teacher:
-    """Its logits are stored where batches say which examples they hold.
+class Distillation(Extension):
+    """From the second task on, pulls the model's predictions towards those of a teacher.
 
-    For any other batch it is a copy of the model's values, lent back to the model.
+    The teacher is the model as the task begins, after its head alone is fitted to the task. The
+    settings are those of ``AdNSMethod``.
+    """
+
+    weight: float
+    temperature: float
+    head_epochs: int
+    head_lr: float
+    store_logits: bool
+
+    def begin_task(self, task: Task) -> None:
+        if task.tasks:
+            protected = task.state.protected(task.model)
+            task.cache["teacher"] = _Teacher(self, task.runner, task.batches, protected)
+
+    def penalty(self, step: Step) -> Tensor | None:
+        """Return the weighted soft cross-entropy, with no factor of the temperature's square."""
+        if not step.tasks:
+            return None
+        if "teacher" not in step.cache or step.batch is None or step.output is None:
+            raise InputError(
+                "AdNS's distillation needs begin_task(loader) before each task, and "
+                "penalty(batch, output) in each step. Call those, or set distillation=0."
+            )
+        teacher = step.cache["teacher"].logits(step.runner, step.batch)
+        targets = (teacher / self.temperature).softmax(-1)
+        predictions = (logits_of(step.output) / self.temperature).log_softmax(-1)
+        # A masked class has probability 0, and its logarithm may be infinite.
+        terms = targets * predictions.masked_fill(targets == 0, 0)
+        return -self.weight * terms.sum(-1).mean()
+
+
+class _Teacher:
+    """A snapshot of the model's values, which are swapped into the model to compute logits.
+
+    If the batches say which examples they hold, the logits are instead computed once and stored.
     """
 
     def __init__(
         self,
-        method: AdNSMethod,
+        settings: Distillation,
         runner: BatchRunner,
         batches: Iterable[Any],
         protected: Collection[str],
     ) -> None:
-        """Fits the head. A new head keeps that fit; a shared one has it in the teacher only."""
-        if isinstance(batches, Iterator):
-            raise InputError(
-                "AdNS reads the batches once for each of its head_epochs, but an iterator can be "
-                "read only once. Pass a loader or a list."
-            )
-        self._method, model = method, runner.model
+        """Fit the head. The model keeps the fit of a new head, but not that of a shared one."""
+        self._settings, model = settings, runner.model
         tensors, peers = tensors_of(model), Peers(model)
         with evaluating(model), torch.enable_grad():
             with peers.fail_together():
                 head = _find_head(runner, batches, protected)
             head = {name: tensors[name] for name in peers.broadcast(0, list(head))}
-            with swapped_values((part, part.clone()) for part in head.values()):
+            with swapped_values((tensor, tensor.clone()) for tensor in head.values()):
                 with peers.fail_together():
                     self._fit(list(head.values()), runner, batches)
-                peers.average([part.data for part in head.values()])
-                self._values = {name: part.detach().clone() for name, part in tensors.items()}
-                stores = method.store_logits and peers.count == 1
+                peers.average([tensor.data for tensor in head.values()])
+                self._values = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+                stores = settings.store_logits and peers.count == 1
                 self._stored = _all_logits(runner, batches) if stores else {}
         with torch.no_grad():
             for name in head.keys() - protected:
                 head[name].copy_(self._values[name])
 
-    def penalty(self, runner: BatchRunner, batch: Any, output: Any) -> Tensor:
-        """β times the soft cross-entropy, with no factor of the temperature's square."""
-        temperature = self._method.temperature
-        targets = (self._logits(runner, batch) / temperature).softmax(-1)
-        predictions = (logits_of(output) / temperature).log_softmax(-1)
-        # A masked class has probability 0, and its logarithm may be infinite.
-        terms = targets * predictions.masked_fill(targets == 0, 0)
-        return -self._method.distillation * terms.sum(-1).mean()
-
-    def _logits(self, runner: BatchRunner, batch: Any) -> Tensor:
+    def logits(self, runner: BatchRunner, batch: Any) -> Tensor:
         tag = tag_of(batch)
         if tag is not None and (tag.task, tag.total) in self._stored:
             return self._stored[tag.task, tag.total][tag.rows]
@@ -77,19 +99,23 @@ class Teacher:
 
     def _fit(self, head: list[Tensor], runner: BatchRunner, batches: Iterable[Any]) -> None:
         with _training_only(head, runner.model):
-            for _ in range(self._method.head_epochs if head else 0):
+            for _ in range(self._settings.head_epochs if head else 0):
                 for batch in batches:
                     gradients = torch.autograd.grad(runner.loss(batch), head, allow_unused=True)
-                    for part, gradient in zip(head, gradients, strict=True):
+                    for tensor, gradient in zip(head, gradients, strict=True):
                         if gradient is not None:
-                            part.data.sub_(gradient, alpha=self._method.head_lr)
-        if not all(part.isfinite().all() for part in head):
+                            tensor.data.sub_(gradient, alpha=self._settings.head_lr)
+                    torch.clear_autocast_cache()  # it holds casts of the head before this update
+        if not all(tensor.isfinite().all() for tensor in head):
             raise NumericalError("Fitting the new head diverged. Lower head_lr, or check the data.")
 
 
 @torch.no_grad()
 def _all_logits(runner: BatchRunner, batches: Iterable[Any]) -> dict[tuple[int, int], Tensor]:
-    """In the examples' order, under their task and count; nothing, unless each came once."""
+    """Return all examples' logits in their order, keyed by their task and their number.
+
+    The result is empty unless the batches are tagged and hold each example exactly once.
+    """
     rows, logits, sources = [], [], set()
     for batch in batches:
         tag = tag_of(batch)
@@ -106,15 +132,15 @@ def _all_logits(runner: BatchRunner, batches: Iterable[Any]) -> dict[tuple[int, 
 def _find_head(
     runner: BatchRunner, batches: Iterable[Any], protected: Collection[str]
 ) -> dict[str, Tensor]:
-    """The parameters that only this task uses, or else those of its last layer."""
+    """Return the parameters that only this task uses, or else those of its last layer."""
     model, batch = runner.model, next(iter(batches), None)
     if batch is None:
         raise nothing_arrived()
     norms = norm_tensors(model)
     trained = {
-        name: part
-        for name, part in parameters_of(model).items()
-        if part.requires_grad and name not in norms
+        name: tensor
+        for name, tensor in parameters_of(model).items()
+        if tensor.requires_grad and name not in norms
     }
     gradients = torch.autograd.grad(runner.loss(batch), list(trained.values()), allow_unused=True)
     used: dict[str, Tensor] = {
@@ -122,24 +148,26 @@ def _find_head(
         for name, gradient in zip(trained, gradients, strict=True)
         if gradient is not None
     }
-    if new := {name: part for name, part in used.items() if name not in protected}:
+    if new := {name: tensor for name, tensor in used.items() if name not in protected}:
         return new
     for layer in reversed(find_layers(model).values()):
         own = set(map(id, layer.parameters))
-        if last := {name: part for name, part in used.items() if id(part) in own}:
+        if last := {name: tensor for name, tensor in used.items() if id(tensor) in own}:
             return last
     return {}
 
 
 @contextmanager
 def _training_only(head: list[Tensor], model: nn.Module) -> Iterator[None]:
-    """So that no graph is recorded for the backbone."""
+    """Freeze all but the head, so that autograd records no graph for the backbone."""
     own = set(map(id, head))
-    rest = [part for part in model.parameters() if part.requires_grad and id(part) not in own]
+    rest = [
+        tensor for tensor in model.parameters() if tensor.requires_grad and id(tensor) not in own
+    ]
     try:
-        for part in rest:
-            part.requires_grad_(False)
+        for tensor in rest:
+            tensor.requires_grad_(False)
         yield
     finally:
-        for part in rest:
-            part.requires_grad_(True)
+        for tensor in rest:
+            tensor.requires_grad_(True)

@@ -20,10 +20,11 @@ from avalanche_sd.utils.nested import tensors_in
 def probe_gradients(
     layers: Sequence[Layer], runner: BatchRunner, batches: Iterable[Any]
 ) -> dict[str, Tensor]:
-    """For each layer that can be rescaled, the loss's gradient as ``[groups, out, d]``.
+    """Return the loss's gradient as ``[groups, out, d]``, for each layer that can be rescaled.
 
-    Rescaling happens in the module's call. So the gradient is taken of stand-ins that exist only
-    there, and a weight that gets one of its own is used elsewhere too, and is left out.
+    A weight is rescaled only during its module's call, so one that is also used elsewhere cannot
+    be. To find those, copies stand in for the weights during the calls. A weight that still gets a
+    gradient itself is used elsewhere, and its layer is left out.
     """
     peers = Peers(runner.model)
     with peers.fail_together():
@@ -45,7 +46,7 @@ def probe_gradients(
 def _summed_gradients(
     layers: Sequence[Layer], runner: BatchRunner, batches: Iterable[Any]
 ) -> tuple[dict[str, Tensor], list[str], int]:
-    """The stand-ins' gradients, the layers that are used elsewhere too, and the examples."""
+    """Return the copies' gradients, the layers also used elsewhere, and the number of examples."""
     stand_ins = {
         layer.name: [part.detach().requires_grad_() for part in layer.parameters]
         for layer in layers

@@ -1,6 +1,6 @@
 """Trust Region Gradient Projection (Lin, Yang, Fan and Zhang, ICLR 2022).
 
-Here are its subspaces and its choice among them. ``companions/scaling.py`` trains the matrices.
+This file has its subspaces and its choice among them. ``scaling.py`` trains the matrices.
 """
 
 from collections.abc import Sequence
@@ -10,21 +10,26 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from avalanche_sd.engine.extension import Extension
 from avalanche_sd.engine.method import Memory, Position
 from avalanche_sd.maths import bases
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.ranks import energy_rank
 from avalanche_sd.methods.gpm import GPMMethod
+from avalanche_sd.methods.trgp.scaling import Scaling
 from avalanche_sd.utils.settings import Integer, Real
 
 
 class TRGPMethod(GPMMethod):
     """GPM's projection, with a record of which columns of the basis each task uses."""
 
-    #: The share of the gradient's norm that must lie in an old task's space, to reuse that task.
     trust: Annotated[Real, Field(ge=0, le=1)] = 0.5
-    #: The most old tasks that a layer reuses.
+    """The share of a layer's gradient norm that must lie in an old task's space to reuse it."""
     trusted_tasks: Annotated[Integer, Field(ge=0)] = 2
+    """The most old tasks that a layer reuses."""
+
+    def make_extensions(self) -> list[Extension]:
+        return [Scaling()]
 
     def empty(self, size: int) -> Memory:
         return {**super().empty(size), "columns": {}}
@@ -43,7 +48,7 @@ class TRGPMethod(GPMMethod):
         }
 
     def trust_region(self, memories: Sequence[Memory], gradient: Tensor) -> list[int]:
-        """The old tasks that a layer reuses, best first, from its ``[groups, out, d]`` gradient."""
+        """Return the old tasks to reuse, best first, given a ``[groups, out, d]`` gradient."""
         norms = dict.fromkeys(memories[0]["columns"], 0.0)
         for memory, group in zip(memories, gradient, strict=True):
             along = (group @ memory["basis"]).square().sum(0)

@@ -1,0 +1,29 @@
+from .checkpoints import load_checkpoint as load_checkpoint
+from .checkpoints import save_checkpoint as save_checkpoint
+from .conformance import check_method as check_method
+from .engine.layers.registered import register_layer as register_layer
+from .errors import InputError as InputError
+from .errors import NumericalError as NumericalError
+from .errors import ProjectionWarning as ProjectionWarning
+from .experiments.running.trained import load_run as load_run
+from .methods.decoupling import SpaceDecoupling as SpaceDecoupling
+from .methods.extensions.flat_minima import FlatMinima as FlatMinima
+from .methods.extensions.weight_merging import WeightMerging as WeightMerging
+from .plugins import AdamNSCLPlugin as AdamNSCLPlugin
+from .plugins import AdNSPlugin as AdNSPlugin
+from .plugins import DistributedPlugin as DistributedPlugin
+from .plugins import GPMPlugin as GPMPlugin
+from .plugins import ProjectionPlugin as ProjectionPlugin
+from .plugins import SGPPlugin as SGPPlugin
+from .plugins import TRGPPlugin as TRGPPlugin
+from .projector import Projector as Projector
+from .strategies import GPM as GPM
+from .strategies import GPMSD as GPMSD
+from .strategies import SGP as SGP
+from .strategies import TRGP as TRGP
+from .strategies import TRGPSD as TRGPSD
+from .strategies import AdamNSCL as AdamNSCL
+from .strategies import AdamNSCLSD as AdamNSCLSD
+from .strategies import AdNS as AdNS
+
+__version__: str

@@ -1,0 +1,105 @@
+"""Parameters that extensions add to the model for the duration of one task."""
+
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from avalanche_sd.engine.layers import Layer
+from avalanche_sd.errors import InputError
+from avalanche_sd.utils.distributed import Peers
+from avalanche_sd.utils.gradient_sync import GradientAverager
+from avalanche_sd.utils.module_tree import names_by_id
+
+
+class _Added(NamedTuple):
+    label: int
+    layer: Layer
+    attribute: str
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        return getattr(self.layer.module, self.attribute)
+
+
+class AddedParameters:
+    """Registers them on their layers' modules, and keeps optimizers and ranks up to date.
+
+    As ordinary parameters of the model, they are covered by whatever saves and restores the best
+    epoch, clips gradients or moves the model to a device.
+    """
+
+    def __init__(self) -> None:
+        self._entries: list[_Added] = []
+        self._averager: GradientAverager | None = None
+
+    def add(self, label: int, layer: Layer, attribute: str, value: Tensor) -> nn.Parameter:
+        for entry in self._entries:  # the task has begun before
+            if (entry.label, entry.layer.module, entry.attribute) == (
+                label,
+                layer.module,
+                attribute,
+            ):
+                return entry.parameter
+        if hasattr(layer.module, attribute):
+            raise InputError(
+                f"Layer {layer.name!r} already has an attribute {attribute!r}. Choose another "
+                "name for the added parameter, such as one that ends in the task's label."
+            )
+        parameter = nn.Parameter(value.detach().to(layer.weight, copy=True))
+        layer.module.register_parameter(attribute, parameter)
+        self._entries.append(_Added(label, layer, attribute))
+        return parameter
+
+    def names(self, model: nn.Module) -> set[str]:
+        own = {id(entry.parameter) for entry in self._entries}
+        return {name for key, name in names_by_id(model).items() if key in own}
+
+    def join(self, optimizer: Optimizer) -> None:
+        """Put each in the group of its layer's weight. A new group would break a scheduler."""
+        groups = {id(each): group for group in optimizer.param_groups for each in group["params"]}
+        for entry in self._entries:
+            if id(entry.layer.weight) in groups and id(entry.parameter) not in groups:
+                group = groups[id(entry.layer.weight)]
+                group["params"].append(entry.parameter)
+                if "param_names" in group:
+                    group["param_names"].append(f"{entry.layer.name}.{entry.attribute}")
+
+    def leave(self, optimizer: Optimizer, labels: Collection[int] | None = None) -> None:
+        """Take those of these tasks, or of all tasks, out of the optimizer."""
+        own = {
+            id(each.parameter) for each in self._entries if labels is None or each.label in labels
+        }
+        for group in optimizer.param_groups:
+            for index in reversed(range(len(group["params"]))):
+                if id(group["params"][index]) in own:
+                    optimizer.state.pop(group["params"].pop(index), None)
+                    del group.get("param_names", [])[index : index + 1]
+
+    def remove(self, labels: Collection[int], optimizers: Iterable[Optimizer]) -> None:
+        """Take those of these tasks out of the optimizers and the model."""
+        for optimizer in optimizers:
+            self.leave(optimizer, labels)
+        for entry in self._entries:
+            if entry.label in labels:
+                delattr(entry.layer.module, entry.attribute)
+        self._entries = [entry for entry in self._entries if entry.label not in labels]
+
+    def remove_from_copy(self, memo: dict[int, Any]) -> None:
+        """Delete them from a copy of the model, given the ``memo`` that ``deepcopy`` filled."""
+        for entry in self._entries:
+            delattr(memo[id(entry.layer.module)], entry.attribute)
+
+    def synchronise_gradients(self, model: nn.Module) -> None:
+        """Average their gradients over the ranks, which a DDP wrapper built earlier would not."""
+        if self._averager is not None:
+            self._averager.remove()
+        self._averager, peers = None, Peers(model)
+        if peers.count > 1 and self._entries:
+            parameters = [entry.parameter for entry in self._entries]
+            weights = [entry.layer.weight for entry in self._entries]
+            self._averager = GradientAverager(peers, parameters, triggers=weights)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_averager": None}

@@ -1,0 +1,277 @@
+"""Calls the hooks of a projector's extensions, and keeps the state that they work with."""
+
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from avalanche_sd.engine.added_parameters import AddedParameters
+from avalanche_sd.engine.batches.runner import BatchRunner
+from avalanche_sd.engine.batches.sampling import TaskData
+from avalanche_sd.engine.checks import storable
+from avalanche_sd.engine.contexts import Context, Step, Task
+from avalanche_sd.engine.enforcement.hooks import LocalHook
+from avalanche_sd.engine.extension import Extension
+from avalanche_sd.engine.layers import find_layers
+from avalanche_sd.engine.method import Method
+from avalanche_sd.engine.state import OWN_KEYS, State, reading_state
+from avalanche_sd.errors import InputError, abridge
+from avalanche_sd.utils.module_tree import unwrapped
+from avalanche_sd.utils.nested import map_tensors
+
+
+class ExtensionSet:
+    """All the extensions of one projector: the method's own, and then those of the user."""
+
+    def __init__(self, method: Method, extensions: Sequence[Extension]) -> None:
+        self._extensions: dict[str, Extension] = {}
+        for extension in (*method.make_extensions(), *extensions):
+            key = extension.state_key or type(extension).__name__
+            if key in self._extensions or key in OWN_KEYS:
+                raise InputError(
+                    f"extensions: {key!r} appears twice, or is reserved. List each extension "
+                    "once, or give its class another state_key."
+                )
+            self._extensions[key] = extension
+        # Until there is a model, an empty one stands in for it.
+        self._contexts = {
+            key: Context(nn.Module(), method, {}, {}, {}, {}, State()) for key in self._extensions
+        }
+        self.added = AddedParameters()
+        #: The labels of the tasks that have begun and are not remembered yet, the latest last.
+        self.begun: list[int] = []
+        self._ended: set[int] = set()
+        #: The label of the innermost ``as_task`` block, and the extensions' open blocks for it.
+        self._label: int | None = None
+        self._task_blocks = ExitStack()
+        #: The arguments of the open training step, and the extensions' open blocks around it.
+        self._step: dict[str, Any] | None = None
+        self._step_blocks = ExitStack()
+        self._has_had_step = False
+
+    @property
+    def keys(self) -> Collection[str]:
+        """The keys under which the extensions' state is stored."""
+        return self._extensions.keys()
+
+    @property
+    def needs_task_labels(self) -> bool:
+        return any(extension.needs_task_labels for extension in self._extensions.values())
+
+    def with_hook(self, hook: str) -> list[str]:
+        """Return the class names of the extensions that override this hook."""
+        return [type(extension).__name__ for extension, _ in self._overriding(hook)]
+
+    def bind(self, model: nn.Module | None, state: State) -> None:
+        """Show the extensions this model and state from now on."""
+        self._contexts = self._contexts_for(model, state)
+
+    def check(self, model: nn.Module, state: State) -> None:
+        """Raise ``InputError`` if an extension cannot work with this model and state."""
+        for key, context in self._contexts_for(model, state).items():
+            with reading_state():
+                self._extensions[key].check_state(context)
+
+    def reports(self, model: nn.Module | None, state: State) -> dict[str, Any]:
+        """Return the extensions' reports in one dict, with their ``treatments`` merged."""
+        reports: dict[str, Any] = {"treatments": {}}
+        for key, context in self._contexts_for(model, state).items():
+            report = map_tensors(Tensor.tolist, self._extensions[key].report(context))
+            try:
+                json.dumps(report, allow_nan=False)
+            except (TypeError, ValueError) as error:
+                raise InputError(
+                    f"{key}.report should return finite numbers, text, lists and dicts ({error})."
+                ) from error
+            reports["treatments"] |= report.pop("treatments", {})
+            reports |= report
+        return reports
+
+    # A task, from its beginning until it is remembered
+
+    def begin_task(
+        self, label: int, runner: BatchRunner, data: TaskData, optimizers: Sequence[Optimizer]
+    ) -> None:
+        try:
+            with self.as_task(None):
+                for extension, task in self._tasks("begin_task", label, runner, data):
+                    extension.begin_task(task)
+        except BaseException:
+            if label not in self.begun:
+                self._discard([label], optimizers)
+            raise
+        self.added.synchronise_gradients(runner.model)
+        self._ended.discard(label)
+        for optimizer in optimizers:
+            self.added.join(optimizer)
+        self.begun = [*(other for other in self.begun if other != label), label]
+
+    def end_task(
+        self,
+        label: int,
+        runner: BatchRunner,
+        data: TaskData,
+        trainer: Callable[[bool], None] | None,
+    ) -> None:
+        with self.as_task(label):
+            for extension, task in self._tasks("end_task", label, runner, data):
+                extension.end_task(replace(task, trainer=trainer))
+        self._ended.add(label)
+
+    def check_ended(self, label: int) -> None:
+        if label not in self._ended and (names := self.with_hook("end_task")):
+            raise InputError(
+                f"{abridge(names)} must act at the end of each task. Call "
+                "projector.end_task(loader, train=...) before projector.remember(loader)."
+            )
+
+    def output_watchers(
+        self, label: int, runner: BatchRunner, data: TaskData
+    ) -> list[Callable[[Any], None]]:
+        tasks = self._tasks("watch_outputs", label, runner, data)
+        return [watcher for extension, task in tasks if (watcher := extension.watch_outputs(task))]
+
+    def remember(self, label: int, runner: BatchRunner, data: TaskData) -> dict[str, Any]:
+        """Return what each extension stores after this task. Nothing is committed yet."""
+        stored = {key: context.stored for key, context in self._contexts.items()}
+        with self.as_task(label):
+            for key, context in self._contexts.items():
+                extension = self._extensions[key]
+                task = Task(
+                    **vars(context), runner=runner, label=label, data=data, added=self.added
+                )
+                own = storable(extension.remember(task), f"{type(extension).__name__}.remember")
+                # A copy, since the extension may have returned live parameters.
+                stored[key] = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), own)
+        return stored
+
+    def close_tasks(
+        self, labels: Collection[int], model: nn.Module | None, optimizers: Iterable[Optimizer]
+    ) -> None:
+        """Drop all that was kept for these tasks, and empty the caches."""
+        self.end_step()
+        self._task_blocks.close()
+        self._discard(labels, optimizers)
+        for context in self._contexts.values():
+            context.cache.clear()
+        self._has_had_step = False
+        if model is not None:
+            self.added.synchronise_gradients(model)
+        self._reenter_task()
+
+    # Computing as one task
+
+    @contextmanager
+    def as_task(self, label: int | None) -> Iterator[None]:
+        """Make the model compute as this task, or as none. An inner block suspends an outer one."""
+        outer, self._label = self._label, label
+        try:
+            self._reenter_task()
+            yield
+        finally:
+            self._label = outer
+            self._reenter_task()
+
+    @contextmanager
+    def folded(self, label: int) -> Iterator[None]:
+        """Make the model's own parameters hold the effective values of this task."""
+        with self.as_task(None), ExitStack() as blocks:
+            for extension, context in self._overriding("as_task"):
+                blocks.enter_context(extension.as_task(context, label, True))
+            yield
+
+    def export(self, model: nn.Module, label: int) -> nn.Module:
+        memo: dict[int, Any] = {}
+        with self.folded(label):
+            exported = deepcopy(unwrapped(model), memo)
+        self.added.remove_from_copy(memo)
+        return exported
+
+    # A training step
+
+    def begin_step(self, runner: BatchRunner, batch: Any, task_labels: Tensor | None) -> None:
+        self.end_step()
+        step = {"runner": runner, "batch": batch, "task_labels": task_labels}
+        with ExitStack() as blocks:
+            for extension, context in self._overriding("around_step"):
+                blocks.enter_context(extension.around_step(Step(**vars(context), **step)))
+            # If an interrupt leaves the step open, closing it later must not undo loaded weights.
+            abandon = LocalHook(lambda *_: self.abandon_step())
+            blocks.enter_context(runner.model.register_load_state_dict_pre_hook(abandon))
+            self._step, self._step_blocks, self._has_had_step = step, blocks.pop_all(), True
+
+    def end_step(self) -> None:
+        self._step = None
+        self._step_blocks.close()
+
+    def abandon_step(self) -> None:
+        """Close a step that an exception interrupted, so that the extensions only clean up."""
+        if self._step is not None:
+            self._step, interrupt = None, GeneratorExit()
+            self._step_blocks.__exit__(GeneratorExit, interrupt, None)
+
+    def check_had_step(self) -> None:
+        if not self._has_had_step and (names := self.with_hook("around_step")):
+            raise InputError(
+                f"{abridge(names)} must wrap the forward and backward passes, but the optimizer "
+                "stepped without that. Run both inside `with projector.task(t, batch=(x, y)):`."
+            )
+
+    def penalties(self, runner: BatchRunner, batch: Any, output: Any) -> list[Tensor]:
+        """Inside an open step, its batch and functions take the place of those given here."""
+        step = self._step or {"runner": runner, "batch": batch}
+        if runner.forward is not None and step["runner"].forward is None:
+            step = step | {"runner": replace(step["runner"], forward=runner.forward)}
+        terms = (
+            extension.penalty(Step(**vars(context), **step, output=output))
+            for extension, context in self._overriding("penalty")
+        )
+        return [term for term in terms if term is not None]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy is outside all blocks, since the hooks in a copied model do nothing.
+        closed = {"_task_blocks": ExitStack(), "_step_blocks": ExitStack()}
+        return {**self.__dict__, **closed, "_label": None, "_step": None}
+
+    def _contexts_for(self, model: nn.Module | None, state: State) -> dict[str, Context]:
+        model = nn.Module() if model is None else model
+        layers = find_layers(model) if self._contexts else {}
+        return {
+            key: replace(
+                context, model=model, layers=layers, stored=state.stored.get(key, {}), state=state
+            )
+            for key, context in self._contexts.items()
+        }
+
+    def _overriding(self, hook: str) -> Iterator[tuple[Extension, Context]]:
+        for key, extension in self._extensions.items():
+            if getattr(type(extension), hook) is not getattr(Extension, hook):
+                yield extension, self._contexts[key]
+
+    def _tasks(
+        self, hook: str, label: int, runner: BatchRunner, data: TaskData
+    ) -> Iterator[tuple[Extension, Task]]:
+        for extension, context in self._overriding(hook):
+            yield (
+                extension,
+                Task(**vars(context), runner=runner, label=label, data=data, added=self.added),
+            )
+
+    def _reenter_task(self) -> None:
+        self._task_blocks.close()
+        if self._label is not None:
+            for extension, context in self._overriding("as_task"):
+                self._task_blocks.enter_context(extension.as_task(context, self._label, False))
+
+    def _discard(self, labels: Collection[int], optimizers: Iterable[Optimizer]) -> None:
+        self.added.remove(labels, optimizers)
+        for context in self._contexts.values():
+            for label in labels:
+                context.open_tasks.pop(label, None)
+        self.begun = [label for label in self.begun if label not in labels]
+        self._ended.difference_update(labels)
