@@ -87,6 +87,13 @@ best:
     - {run: cifar100-10/best method.decoupling=true}
     - {run: cifar100-10/best}
 
+extensions:
+  columns: [Arguments of `run`, Seeds, Validation, ACC, BWT, Gain, Gain by seed]
+  rows:
+    - {run: cifar100-10-short/gpm}
+    - {run: cifar100-10-short/gpm method.extensions=flat-minima}
+    - {run: cifar100-10-short/gpm method.extensions=weight-merging}
+
 baselines:
   columns: [Method, Old data, ACC, BWT]
   rows:

@@ -101,6 +101,7 @@ def test_bad_input_exits_2_and_writes_nothing(words, message, capsys):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_killed_comparison_is_finished_by_a_rerun_though_one_run_fails(capsys):
     words = ["compare", "digits", "--methods", "gpm", "--grid", "train.lr=0.1,1e6,0.05", *QUICK]
     words += ["--seeds", "0", "--out", "out", "--jobs", "1", "train.epochs=8"]
@@ -147,6 +148,7 @@ def test_each_gpu_gets_one_run_at_a_time(monkeypatch):
     assert set(seen) == {0, 1}
 
 
+@pytest.mark.slow
 def test_a_job_that_is_preempted_is_requeued_and_resumes(monkeypatch):
     """Through submitit's local executor, which signals and requeues as Slurm does."""
     import submitit
@@ -170,6 +172,7 @@ def test_a_job_that_is_preempted_is_requeued_and_resumes(monkeypatch):
 @pytest.mark.skipif(
     "AVALANCHE_SD_SLURM" not in os.environ, reason="set AVALANCHE_SD_SLURM to submit"
 )
+@pytest.mark.slow
 def test_a_real_slurm(monkeypatch, capsys):
     assert shutil.which("sbatch")
     monkeypatch.setattr(slurm, "SECONDS_BETWEEN_POLLS", 1)

@@ -13,6 +13,8 @@ import two_ranks
 from avalanche_sd.cli import main
 from helpers import assert_same_space
 
+pytestmark = pytest.mark.slow
+
 
 def torchrun(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -32,7 +34,7 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(2)]
 
 
-@pytest.mark.parametrize("method", [*two_ranks.SETTINGS, "penalised"])
+@pytest.mark.parametrize("method", [*two_ranks.SETTINGS, "penalised", "extended"])
 def test_all_ranks_end_with_the_very_same_weights_and_state(method, ranks):
     first, second = (rank[method] for rank in ranks)
     for part in ("weights", "bases"):
@@ -40,6 +42,10 @@ def test_all_ranks_end_with_the_very_same_weights_and_state(method, ranks):
     for part in ("layers", "scalings", "anchors"):
         torch.testing.assert_close(first["state"][part], second["state"][part], atol=0, rtol=0)
     assert bool(first["state"]["anchors"]) == (method == "penalised")
+    if method == "extended":
+        own, theirs = (each["state"]["WeightMerging"] for each in (first, second))
+        torch.testing.assert_close(own["precision"], theirs["precision"], atol=0, rtol=0)
+        assert 0 < own["coefficients"][-1] == theirs["coefficients"][-1] < 1
 
 
 @pytest.mark.parametrize("method", two_ranks.SETTINGS)
@@ -72,8 +78,14 @@ def test_a_failure_reaches_every_rank_and_fsdp_is_refused(ranks):
     assert "Rank 1" in ranks[0]["errors"][0]
 
 
-def test_the_command_line_under_torchrun_equals_one_process(tmp_path):
+@pytest.mark.parametrize(
+    "extensions",
+    # With these settings they draw nothing at random, which would differ between the processes.
+    ["[]", "{weight-merging: {coefficient: 1/t}, flat-minima: {radius: 0, mixup_weight: 0}}"],
+)
+def test_the_command_line_under_torchrun_equals_one_process(extensions, tmp_path):
     run = ["run", "digits/trgp-sd", "benchmark.first_tasks=2", "train.epochs=2", "--device=cpu"]
+    run.append(f"method.extensions={extensions}")
     run.append("benchmark.validation=0.2")  # which leaves an even number of examples
     finished = torchrun("-m", "avalanche_sd", *run, "--out", tmp_path / "two")
     assert finished.returncode == 0, finished.stderr

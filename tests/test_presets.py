@@ -121,6 +121,7 @@ def test_the_best_preset_has_no_unfair_advantage(name):
 
 @pytest.mark.filterwarnings("ignore:These layers are full")  # noise spans all directions
 @pytest.mark.parametrize("name", one_for_each_method_and_network())
+@pytest.mark.slow
 def test_a_preset_trains_two_tasks(name, monkeypatch):
     # Only the sizes shrink: random images stand in for the data, and the ResNets are thin.
     thin = ["model.width=2"] if "resnet" in load(name).model.name else []

@@ -149,6 +149,7 @@ def test_augmentation_running_statistics_and_the_teacher_survive(method, tmp_pat
     assert_same_run("whole", "parts")
 
 
+@pytest.mark.slow
 def test_a_kill_between_any_two_changes_to_the_folder(monkeypatch):
     """The folder is copied as it stands before each rename, partial files and all."""
     more, replace, numbers = ["train.epochs=2", "benchmark.first_tasks=2"], Path.replace, count()
@@ -169,6 +170,7 @@ def test_a_kill_between_any_two_changes_to_the_folder(monkeypatch):
         assert_same_run("whole", folder)
 
 
+@pytest.mark.slow
 def test_real_signals_and_a_second_process(capsys):
     words = command("trgp-sd", "parts", "train.epochs=25")
     for stop, status, awaited in [

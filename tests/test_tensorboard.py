@@ -62,6 +62,7 @@ def address(tmp_path):
 
 
 @pytest.mark.skipif(not (BROWSER and DRIVER), reason="needs Chromium and chromedriver")
+@pytest.mark.slow
 def test_the_charts_show_our_metrics(address, browser, tmp_path):
     from selenium.webdriver.support.wait import WebDriverWait
 

@@ -40,13 +40,19 @@ def learn_three_tasks(method, **overrides):
     for task, (x, y) in enumerate([random_task(count) for count in (8, 60, 8)]):
         x, y = x.double()[rank::ranks], y[rank::ranks]
         projector.begin_task([(x, y)])
-        for _ in range(5):
-            optimizer.zero_grad()
-            with projector.task(task):
-                output = model(x)
-                (nn.functional.cross_entropy(output, y) + projector.penalty(x, output)).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            optimizer.step()
+
+        def epochs(task=task, x=x, y=y):
+            for _ in range(5):
+                optimizer.zero_grad()
+                with projector.task(task, batch=(x, y)):
+                    output = model(x)
+                    loss = nn.functional.cross_entropy(output, y) + projector.penalty(x, output)
+                    loss.backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+
+        epochs()
+        projector.end_task([(x, y)] * (1 + rank), train=epochs)
         projector.remember(x.split(2 + 5 * rank))  # unequal numbers of batches
     state = projector.state_dict()
     bases = {name: projector.basis(name) for name in state["layers"]}
@@ -98,6 +104,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     results = {method: learn_three_tasks(method) for method in SETTINGS}
     results["penalised"] = learn_three_tasks("adam-nscl", norm_penalty=1.0)
+    results["extended"] = learn_three_tasks("trgp", extensions=["flat-minima", "weight-merging"])
     results |= {"moved": with_running_statistics(), "sample": sample_size(), "errors": refusals()}
     torch.save(results, Path(sys.argv[1], f"{dist.get_rank()}.pt"))
     dist.destroy_process_group()
