@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_sd.engine.layers import find_layers
-from avalanche_sd.errors import NumericalError
+from avalanche_sd.errors import InputError, NumericalError
 from avalanche_sd.methods import Covariance, Method, Position
 from avalanche_sd.methods.decoupling import SpaceDecoupling, decouple
 from avalanche_sd.methods.registry import (
@@ -49,7 +49,7 @@ def check_method(method: MethodChoice = "gpm", extensions: Sequence[ExtensionCho
             try:
                 _check_formulas(base, decoupling)
                 _check_training(build)
-            except AssertionError as error:
+            except (AssertionError, InputError) as error:
                 setting = "with" if decoupling else "without"
                 raise AssertionError(
                     f"{type(base).__name__}, {setting} Space Decoupling: {error}"
@@ -61,9 +61,9 @@ def _check_formulas(method: Method, decoupling: SpaceDecoupling | None) -> None:
     torch.default_generator.manual_seed(0)
     rule = decouple(method, decoupling)
     memory, scales = rule.empty(12), 0.6 ** torch.arange(12, dtype=torch.float64)
-    for task, rows in enumerate([5, 40, 0]):
+    for task, rows in enumerate([5, 14, 0]):
         inputs = torch.randn(rows, 12).double() * scales if rows else torch.zeros(3, 12).double()
-        covariance, at = Covariance.of(inputs.roll(3 * task, 1)), Position("hidden", task, _TASKS)
+        covariance, at = Covariance.of(inputs.roll(6 * task, 1)), Position("hidden", task, _TASKS)
         before: Any = copy.deepcopy([memory, covariance.matrix])
         grown = rule.remember(memory, covariance, at)
         _require(
@@ -81,6 +81,12 @@ def _check_formulas(method: Method, decoupling: SpaceDecoupling | None) -> None:
         _require(
             bool((constraint.strengths > 0).any()),
             "the constraint protects no direction. Check remember's basis and the strengths.",
+        )
+        if not task:
+            strongest = covariance.spectrum().vectors[:, 0]
+        _require(
+            float((strongest @ memory["basis"]).norm()) > 0.5,
+            "the basis lacks the first task's strongest direction. Keep what the memory holds.",
         )
 
 
@@ -130,7 +136,12 @@ def _learn(projector: Projector, label: int, batches: list[_Batch]) -> None:
             with projector.task(label, batch, **calls):
                 output = model(batch[0], label)
                 loss = nn.functional.cross_entropy(output, batch[1])
-                (loss + projector.penalty(batch, output, **calls)).backward()
+                penalty = projector.penalty(batch, output, **calls)
+                _require(
+                    penalty.requires_grad or not penalty,
+                    "the penalty has no gradient. Do not detach it, or compute it under no_grad.",
+                )
+                (loss + penalty).backward()
             optimizer.step()
 
     projector.attach(optimizer)

@@ -61,13 +61,18 @@ class Projector:
         projector = Projector(model, method="trgp", threshold=0.97)
         projector.attach(optimizer)
         for task, loader in enumerate(loaders):
+
+            def train():
+                for x, y in loader:
+                    optimizer.zero_grad()
+                    with projector.task(task, batch=(x, y)):
+                        output = model(x)
+                        (criterion(output, y) + projector.penalty(x, output)).backward()
+                    optimizer.step()
+
             projector.begin_task(loader)
-            for x, y in loader:
-                optimizer.zero_grad()
-                with projector.task(task, batch=(x, y)):
-                    output = model(x)
-                    (criterion(output, y) + projector.penalty(x, output)).backward()
-                optimizer.step()
+            train()
+            projector.end_task(loader, train=train)
             projector.remember(loader)
 
     Args:
@@ -149,7 +154,7 @@ class Projector:
             on_step, after_step = self._extensions.end_step, self._extensions.check_had_step
             self._hooks = StepHooks(self.model, self._check_drift, on_step, after_step)
         self._hooks.attach(optimizer)
-        self._extensions.added.join(optimizer)
+        self._extensions.added.join(self._optimizers())
         self._enforce()
         if is_first or self._drift is None:  # enforcing may have projected new LoRA adapters
             self._drift = DriftDetector(self.model, *self._enforced())
@@ -168,7 +173,8 @@ class Projector:
             batches: The new task's ``(x, y, ...)`` tuples, or dicts that hold ``labels``.
             task: Its label; by default the number of tasks remembered.
             forward: As for ``remember``.
-            criterion: The loss of an output and its targets; by default cross-entropy.
+            criterion: The loss of an output and its targets. By default it is the output's own
+                ``loss``, or else cross-entropy.
         """
         label, data = self.tasks if task is None else _label(task), self._data(batches)
         self._prepare()
@@ -237,7 +243,8 @@ class Projector:
 
         Args:
             train: Trains on the task once more, for all its epochs, from the present weights.
-            batches, task, forward, criterion: As for ``begin_task``.
+            batches, forward, criterion: As for ``begin_task``.
+            task: As for ``remember``.
         """
 
         def train_again(projected: bool) -> None:
@@ -269,6 +276,7 @@ class Projector:
         task: int | None = None,
         forward: Forward | None = None,
         mask: Mask | None = None,
+        criterion: Criterion | None = None,
         stream_length: int | None = None,
     ) -> None:
         """Protect the model's present outputs on one task. If this fails, nothing has changed.
@@ -280,6 +288,7 @@ class Projector:
                 enough: ``lambda batch: model(batch[0], task)``.
             mask: Gives a batch's ``[batch, tokens]`` mask, true at real tokens, so that padding
                 takes no directions. By default that is a dict's ``attention_mask``.
+            criterion: As for ``begin_task``. Only an extension may need it here.
             stream_length: The total number of tasks, for methods whose settings follow it.
         """
         model, extensions, label = self.model, self._extensions, self._current_label(task)
@@ -291,7 +300,7 @@ class Projector:
         if forward is None and mask is None and not isinstance(batches, Indexed):
             inputs = replace(data, source=without_labels(batches))
 
-        runner = BatchRunner(model, forward, mask=mask)
+        runner = BatchRunner(model, forward, criterion, mask)
         watchers = extensions.output_watchers(label, runner, data)
         with extensions.folded(label):
             state = remembered(
@@ -299,7 +308,7 @@ class Projector:
                 self._method,
                 self._rule,
                 runner,
-                inputs.sample(self._method.samples),
+                replace(inputs, count=self._method.samples),
                 stream_length=stream_length,
                 output_watchers=watchers,
                 added=extensions.added.names(model),
@@ -401,7 +410,7 @@ class Projector:
             self.model = model
 
     def before_backward(self, optimizer: Optimizer, loss: Tensor) -> None:
-        """Take the fast path of ``step``. Nothing may read or edit the gradients after this."""
+        """Take the fast path of ``step``. Nothing may touch the gradients until the step."""
         hooks = self._attached()
         if optimizer in hooks.optimizers:  # a wrapper may edit the gradients
             hooks.expect_backward(optimizer, loss)
@@ -434,7 +443,9 @@ class Projector:
         return [] if self._hooks is None else self._hooks.optimizers
 
     def _current_label(self, task: int | None) -> int:
-        return [self.tasks, *self._extensions.begun][-1] if task is None else _label(task)
+        if task is not None:
+            return _label(task)
+        return self._extensions.begun[-1] if self._extensions.begun else self.tasks
 
     def _data(self, batches: Iterable[Any] | Indexed) -> TaskData:
         check_iterable(batches)

@@ -1,6 +1,5 @@
 """The manual's examples run as they are printed, and its links and key tables are true."""
 
-import inspect
 import re
 import runpy
 import shlex
@@ -12,11 +11,12 @@ import torch
 
 from avalanche_sd import Projector, SpaceDecoupling, check_method
 from avalanche_sd.cli import main
+from avalanche_sd.engine.extension import HOOKS
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.method_configs import BASELINES
 from avalanche_sd.experiments.config.presets import presets
 from avalanche_sd.experiments.config.schema import Config
-from avalanche_sd.methods import METHODS, Context, Extension, Step, Task
+from avalanche_sd.methods import METHODS, Context, Step, Task
 from avalanche_sd.methods.registry import EXTENSIONS
 from helpers import QUICK, ROOT
 
@@ -92,6 +92,7 @@ def test_the_guides_classes_do_what_it_says(guide):
     ridge, anchor = guide("ridge.py")["Ridge"], guide("anchor.py")["Anchor"]
     check_method(ridge, extensions=[anchor])
     check_method("trgp", extensions=[anchor])
+    check_method(guide("top.py")["Top"], extensions=[guide("gain.py")["Gain"](layer="hidden")])
 
     model = torch.nn.Linear(3, 1, bias=False)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
@@ -116,7 +117,7 @@ def test_the_commands_for_methods_and_extensions(page, guide):
 
 def test_the_guide_names_every_hook_and_member():
     page = (ROOT / "docs/new-method.md").read_text("utf-8")
-    names = {name for name, value in vars(Extension).items() if inspect.isfunction(value)}
+    names = set(HOOKS)
     for kind in (Context, Task, Step):
         names |= {*dir(kind), *kind.__dataclass_fields__}
     internal = {"state", "runner", "data", "added", "trainer"}

@@ -8,6 +8,8 @@ import pytest
 import torch
 from avalanche.models import MTSimpleMLP
 from avalanche.training import Naive
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 from avalanche_sd import (
@@ -23,15 +25,28 @@ from avalanche_sd import (
     load_checkpoint,
     save_checkpoint,
 )
-from avalanche_sd.methods import METHODS, Constraint, Extension, GPMMethod, Method, TRGPMethod
+from avalanche_sd.methods import (
+    METHODS,
+    Constraint,
+    Covariance,
+    Extension,
+    GPMMethod,
+    Method,
+    TRGPMethod,
+)
 from avalanche_sd.streams import permuted_digits
 from helpers import (
     assert_equal_weights,
+    assert_orthonormal,
+    assert_same_space,
     build,
+    decaying_rows,
     learn,
+    orthonormal,
     random_task,
     relative_change,
     removed_by,
+    seeds,
     small_mlp,
     through_a_file,
     weights,
@@ -58,8 +73,8 @@ class TopOne(Method):
         return {**super().empty(size), "seen": torch.tensor(0), "energy": None}
 
     def remember(self, memory, covariance, at):
-        new = covariance.outside(memory["basis"]).spectrum().vectors[:, :1]
-        basis = torch.linalg.qr(torch.cat([memory["basis"], new], 1)).Q
+        new = covariance.new_directions(memory["basis"]).vectors[:, :1]
+        basis = torch.cat([memory["basis"], new], 1)
         return {"basis": basis, "seen": memory["seen"] + 1, "energy": covariance.trace()}
 
 
@@ -67,7 +82,6 @@ class Shift(Extension):
     """Gives each task a bias of its own in one layer."""
 
     layer: str = "hidden"
-    needs_task_labels = True
 
     def begin_task(self, task):
         bias = task.layers[self.layer].bias
@@ -376,6 +390,16 @@ class Unfoldable(Shift):
         return super().as_task(context, -1 if folded else label, folded)
 
 
+class Amnesic(Method):
+    def remember(self, memory, covariance, at):
+        return {"basis": covariance.spectrum().leading(2).vectors}
+
+
+class Detached(Extension):
+    def penalty(self, step):
+        return step.output.detach().square().mean()
+
+
 class Littering(Extension):
     def begin_task(self, task):
         task.model.register_buffer(f"count{task.label}", torch.zeros(1))
@@ -384,9 +408,12 @@ class Littering(Extension):
 @pytest.mark.parametrize(
     ("method", "extension", "message"),
     [
-        (Editing, Extension, "Editing, without Space Decoupling: remember edits its arguments"),
-        (Random, Extension, "another result"),
-        (Half(strength=0), Extension, "protects no direction"),
+        (Editing, None, "Editing, without Space Decoupling: remember edits its arguments"),
+        (Random, None, "another result"),
+        (Half(strength=0), None, "protects no direction"),
+        (Half(strength=2), None, "between 0 and 1"),
+        (Amnesic, None, "lacks the first task's strongest direction"),
+        ("gpm", Detached, "penalty has no gradient"),
         ("gpm", Forgetful, "differently after saving and loading"),
         ("gpm", Leaky, "moved along protected directions"),
         ("gpm", Unfoldable, "export gives other outputs"),
@@ -395,4 +422,84 @@ class Littering(Extension):
 )
 def test_the_conformance_checks_name_what_is_wrong(method, extension, message):
     with pytest.raises(AssertionError, match=message):
-        check_method(method, [extension])
+        check_method(method, [extension] if extension else [])
+
+
+def test_a_field_may_not_hide_a_function():
+    with pytest.raises(InputError, match=r"LowRank\.rank would hide"):
+
+        class LowRank(GPMMethod):
+            rank: int = 4
+
+
+def test_every_hook_gets_the_strategys_criterion_and_task_labels():
+    seen = {}
+
+    class Spy(Extension):
+        def penalty(self, step):
+            seen["labels"] = step.task_labels.unique().tolist()
+
+        def remember(self, task):
+            seen["loss"] = task.loss(next(iter(task.batches))).item()
+            return {}
+
+    strategy = build(GPM, MTSimpleMLP(256, 32), extensions=[Spy])
+    strategy._criterion = lambda output, y: 0 * output.sum() + 7
+    strategy.train(permuted_digits(2, validation=0.99).train_stream)
+    assert seen == {"labels": [1], "loss": 7}
+
+
+def test_a_parameter_that_is_added_to_a_frozen_layer_trains():
+    model = small_mlp()
+    model[0].requires_grad_(False)
+    projector = Projector(model, extensions=[Shift(layer="0")])
+    learn(projector, torch.optim.SGD(model[2:].parameters(), lr=1), [[random_task()]])
+    assert projector.state_dict()["Shift"][0].abs().max() > 1e-3
+
+
+def test_two_extensions_cannot_report_under_one_key():
+    class First(Extension):
+        def report(self, context):
+            return {"steps": 1}
+
+    class Second(First):
+        pass
+
+    with pytest.raises(InputError, match="another extension reports 'steps'"):
+        Projector(small_mlp(), extensions=[First, Second]).extension_reports()
+
+
+@pytest.mark.parametrize(
+    ("base", "name", "function", "message"),
+    [
+        (GPMMethod, "constraint", lambda self, memory: None, "Did you mean 'constrain'"),
+        (Extension, "penality", lambda self, step: None, "Did you mean 'penalty'"),
+        (Extension, "before_task", lambda self, task: None, "overrides no hook"),
+        (Extension, "penalty", lambda self, step: step.output, "a scalar tensor"),
+        (Extension, "around_step", lambda self, step: (yield), "contextmanager"),
+        (Extension, "begin_task", lambda self, task: setattr(self, "old", 1), "task.scratch"),
+        (Extension, "begin_task", lambda _, t: t.add_parameter(t.layers["0"], "a", 0), "s name"),
+    ],
+)
+def test_a_newcomers_mistake_is_named(base, name, function, message):
+    def use():
+        kind, (x, y) = (
+            type("Mine", (base,), {name: function, "__module__": __name__}),
+            random_task(),
+        )
+        projector = Projector(small_mlp(), extensions=[kind])
+        projector.begin_task([(x, y)])
+        with projector.task(0, batch=(x, y)):
+            projector.penalty(x, projector.model(x))
+
+    with pytest.raises(InputError, match=message):
+        use()
+
+
+@given(seeds, st.integers(0, 8), st.integers(1, 12))
+def test_new_directions_complete_a_basis_to_the_span_of_the_inputs(seed, rank, count):
+    torch.manual_seed(seed)
+    basis, rows = orthonormal(8, rank), decaying_rows(count, 8)
+    grown = torch.cat([basis, Covariance.of(rows).new_directions(basis).vectors], 1)
+    assert_orthonormal(grown)
+    assert_same_space(grown, torch.cat([basis, rows.T], 1))

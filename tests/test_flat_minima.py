@@ -6,7 +6,7 @@ import pytest
 import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.models import MTSimpleMLP
-from avalanche.training import Replay
+from avalanche.training import ICaRLLossPlugin, Replay
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -229,3 +229,11 @@ def test_tokens_cannot_be_mixed_but_the_weights_can_be_perturbed():
     before = cross_entropy(model(x), y)
     take_step(*attached(model, extension=FlatMinima(mixup_weight=0)), x, y)
     assert cross_entropy(model(x), y) < before
+
+
+def test_a_criterion_whose_state_belongs_to_one_call_is_refused():
+    model, loss = MLP(256), ICaRLLossPlugin()
+    strategy = build(GPM, model, extensions=[FlatMinima()], plugins=[loss])
+    strategy._criterion = loss
+    with pytest.raises(InputError, match="ICaRLLossPlugin is a plugin"):
+        strategy.train(permuted_digits(1).train_stream)

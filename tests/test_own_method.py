@@ -2,6 +2,7 @@
 
 import csv
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -36,8 +37,18 @@ class DistilledTwin(AdNSMethod): pass
 class Clash(GPMMethod):
     code: int = 0
 
+class Loose(GPMMethod):
+    threshold: float = 0.5
+class GPM(GPMMethod): pass
+
+class WarmUp(Extension):
+    def penalty(self, step):
+        step.cache["steps"] = step.cache.get("steps", 0) + 1
+        return 1e-3 * step.cache["steps"] * step.output.square().mean()
+
 class Decay(Extension):
     weight: float = 0.1
+    resumes_within_a_task = True
 
     def penalty(self, step):
         own = step.parameters()
@@ -130,6 +141,8 @@ def test_it_keeps_the_presets_settings_that_its_class_has_in_any_order():
         ("method.decoupling.min_cosin=1", "Did you mean 'min_cosine'?"),
         ("method.name=half.py:Hlaf", "cannot import half.py:Hlaf"),
         ("method.name=others.py:Method", "does not define remember"),
+        ("method.name=others.py:Decay", "Write method.extensions=others.py:Decay"),
+        ("method.name=half.py:Half-sd", "set method.decoupling=true"),
         ("method.name=others.py:Clash", "has a field 'code'"),
         ("method.extensions=flat-minma", "Did you mean 'flat-minima'?"),
         ("method.extensions.flat-minima.radios=1", "flat-minima.radios: unknown key. Did you"),
@@ -153,7 +166,7 @@ def test_bad_settings_exit_2_before_anything_is_written(overrides, message, caps
         "method.name=others.py:Twin method.extensions=others.py:Decay",
         "method.extensions=flat-minima",
         "method.name=trgp method.extensions=[weight-merging] method.decoupling=true",
-        "method.extensions=[weight-merging,flat-minima] train.optimizer=adam train.lr=0.003",
+        "method.extensions=weight-merging,flat-minima train.optimizer=adam train.lr=0.003",
     ],
 )
 def test_it_resumes_bit_for_bit(overrides, monkeypatch, capsys):
@@ -185,7 +198,7 @@ def test_edited_code_never_gets_the_old_codes_results(edited, capsys):
     words = ["digits/gpm", *QUICK, "method.name=half.py:Half"]
     assert run(*words) == run(*words, "--out=fixed") == 0
     file = Path(edited)
-    file.write_text(file.read_text() + "# a comment changes nothing\n")
+    file.write_text(file.read_text() + "# A comment changes nothing,\n'nor a docstring'\n")
     assert run(*words) == 0
     assert len(list(Path("runs").rglob("results.json"))) == 1
 
@@ -196,7 +209,9 @@ def test_edited_code_never_gets_the_old_codes_results(edited, capsys):
         assert run(f"digits/{shipped}", *QUICK, f"--out={shipped}") == 0
         torch.testing.assert_close(*(checkpoint_in(f)["model"] for f in (result.parent, shipped)))
     assert run(*words, "--out=fixed") == 2
-    assert "method.code" in capsys.readouterr().err
+    assert "before you edited its code" in capsys.readouterr().err
+    assert run("fixed/run.yaml") == 2
+    assert "edited since this config was written" in capsys.readouterr().err
     assert main(["report", "runs"]) == 0
     assert len({row["Method"] for row in rows_of("runs")}) == 2
 
@@ -298,3 +313,78 @@ def test_loading_and_reporting_need_the_classes_but_import_nothing():
     x, y, _ = dataset.collate_fn(list(dataset))
     reported = results_in("out")["accuracy_matrix"][-1][1]
     assert 100 * (model(x, 1).argmax(1) == y).double().mean() == pytest.approx(reported)
+
+
+def test_an_extension_that_counts_steps_resumes_from_the_start_of_its_task(monkeypatch, capsys):
+    words = ["digits/gpm", *SMALL, "method.extensions=others.py:WarmUp"]
+    assert run(*words, "--out=whole") == 0
+    interrupt(monkeypatch, 2, 3)
+    assert run(*words, "--out=parts") == 130
+    assert run(*words, "--out=parts") == 0
+    assert "Resuming after task 1" in capsys.readouterr().err
+    assert_same_run("whole", "parts")
+
+
+@pytest.mark.parametrize("first", ["net.py:Gate", "plug.py:Gate"])
+def test_a_file_that_another_imports_runs_only_once(first):
+    Path("net.py").write_text("class Gate: pass")
+    Path("plug.py").write_text("from net import Gate")
+    paths = [first, "plug.py:Gate", "net.py:Gate", "net:Gate"]
+    assert len({imports.resolve("model", path) for path in paths}) == 1
+
+
+@pytest.mark.parametrize("edited", ["methods/mine.py", "common/factory.py", "common/numbers_.py"])
+def test_the_digest_covers_the_named_file_and_helpers_from_other_folders(edited):
+    sources = {
+        "methods/mine.py": "import sys; sys.path.append('.')\n"
+        "from common.factory import make\nMine = make()\nA = 1",
+        "common/factory.py": f"from . import numbers_\n{HALF}\ndef make(): return Half\nA = 1",
+        "common/numbers_.py": "A = 1",
+    }
+    for name, source in sources.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(source)
+    before = config_of("digits/gpm", "method.name=methods/mine.py:Mine").method.code
+    Path(edited).write_text(sources[edited].replace("A = 1", "A = 2"))
+    assert config_of("digits/gpm", "method.name=methods/mine.py:Mine").method.code != before
+    for name in [name for name in sys.modules if name.split(".")[0] in ("common", "mine")]:
+        del sys.modules[name]
+
+
+@pytest.mark.slow
+def test_a_users_file_does_not_replace_a_module_that_avalanche_needs():
+    Path("profile.py").write_text("raise SystemExit('the wrong profile')")
+    words = ["run", "digits/gpm", "method.name=half.py:Half", *QUICK]
+    finished = subprocess.run([sys.executable, "-Pm", "avalanche_sd", *words], capture_output=True)
+    assert finished.returncode == 0, finished.stderr
+
+
+def test_an_extensions_key_leaves_the_control_runs_alone():
+    grid = [
+        "method.extensions=[],flat-minima,others.py:Decay",
+        "method.extensions.Decay.weight=1,2",
+    ]
+    runs = [config.method.extensions for config in planned("gpm", *grid).values()]
+    assert [[getattr(each, "weight", each.name) for each in run] for run in runs] == [
+        [],
+        ["flat-minima"],
+        [1],
+        [2],
+    ]
+    with pytest.raises(InputError, match="none of these methods has that extension"):
+        planned("gpm", grid[1])
+
+
+def test_a_default_of_the_users_class_wins_over_the_preset():
+    (config,) = planned("others.py:Loose").values()
+    assert config.method.threshold == 0.5
+    words = ["method.threshold=0.7", "method.name=others.py:Loose"]
+    assert config_of("digits/gpm", *words).method.threshold == 0.7
+
+
+def test_a_class_with_a_shipped_methods_name_gets_its_own_label():
+    for name in ("gpm", "others.py:GPM"):
+        assert run("digits/gpm", *QUICK, f"method.name={name}") == 0
+    assert main(["report", "runs"]) == 0
+    labels = [row["Method"] for row in rows_of("runs")]
+    assert labels == ["GPM (method=gpm)", "GPM (method=others.py:GPM)"]

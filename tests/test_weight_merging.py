@@ -7,8 +7,9 @@ import pytest
 import torch
 from avalanche.benchmarks import nc_benchmark, split_online_stream
 from avalanche.core import SupervisedPlugin
+from avalanche.evaluation.metrics import loss_metrics
 from avalanche.models import IncrementalClassifier, MTSimpleMLP
-from avalanche.training.plugins import LRSchedulerPlugin
+from avalanche.training.plugins import EvaluationPlugin, LRSchedulerPlugin
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -244,3 +245,34 @@ def test_a_loss_without_gradient_gives_no_nan():
     projector.remember([x])
     assert projector.extension_reports()["merge_coefficients"] == [None, 0]
     assert cross_entropy(model(x), y) == before
+
+
+def test_periodic_evaluation_ends_with_the_merged_weights():
+    benchmark, evaluator = (
+        permuted_digits(2, validation=0.5),
+        EvaluationPlugin(loss_metrics(stream=True)),
+    )
+    options = {"eval_every": 1, "eval_mb_size": 400, "evaluator": evaluator}
+    strategy = build(GPM, MLP(256), extensions=[WeightMerging()], **options)
+    returned = dict(strategy.train(benchmark.train_stream, eval_streams=[benchmark.test_stream]))
+    assert returned
+    assert returned == strategy.eval(benchmark.test_stream)
+
+
+@pytest.mark.parametrize("shape", [(-1, 1), (-1,)])
+def test_one_output_is_a_binary_logit(shape):
+    model, inputs = nn.Linear(5, 1, bias=False), torch.randn(6, 5)
+    model.register_forward_hook(lambda _, __, output: output.view(shape))
+    projector = Projector(model, extensions=[WeightMerging()])
+    projector.end_task([inputs] * 2000 + [inputs[:0]])
+    projector.remember([inputs])
+    probabilities = model(inputs).detach().sigmoid().view(-1, 1)
+    expected = (probabilities * (1 - probabilities) * inputs**2).mean(0, keepdim=True)
+    stored = projector.state_dict()["WeightMerging"]["precision"]["weight"]
+    assert relative_change(stored, expected) < 0.06
+
+
+def test_regression_has_no_fisher_coefficient():
+    projector = Projector(nn.Linear(5, 2), extensions=[WeightMerging()])
+    with pytest.raises(InputError, match="coefficient='1/t'"):
+        projector.end_task([(torch.randn(6, 5), torch.randn(6, 2))])

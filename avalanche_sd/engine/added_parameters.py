@@ -1,6 +1,6 @@
 """Parameters that extensions add to the model for the duration of one task."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -17,6 +17,8 @@ class _Added(NamedTuple):
     label: int
     layer: Layer
     attribute: str
+    #: Whether it stays untrained if no optimizer has the layer's weight.
+    only_with_weight: bool
 
     @property
     def parameter(self) -> nn.Parameter:
@@ -24,7 +26,7 @@ class _Added(NamedTuple):
 
 
 class AddedParameters:
-    """Registers them on their layers' modules, and keeps optimizers and ranks up to date.
+    """Registers such parameters on modules, and keeps optimizers and ranks up to date.
 
     As ordinary parameters of the model, they are covered by whatever saves and restores the best
     epoch, clips gradients or moves the model to a device.
@@ -34,7 +36,14 @@ class AddedParameters:
         self._entries: list[_Added] = []
         self._averager: GradientAverager | None = None
 
-    def add(self, label: int, layer: Layer, attribute: str, value: Tensor) -> nn.Parameter:
+    def add(
+        self,
+        label: int,
+        layer: Layer,
+        attribute: str,
+        value: Tensor,
+        only_with_weight: bool = False,
+    ) -> nn.Parameter:
         for entry in self._entries:  # the task has begun before
             if (entry.label, entry.layer.module, entry.attribute) == (
                 label,
@@ -49,25 +58,36 @@ class AddedParameters:
             )
         parameter = nn.Parameter(value.detach().to(layer.weight, copy=True))
         layer.module.register_parameter(attribute, parameter)
-        self._entries.append(_Added(label, layer, attribute))
+        self._entries.append(_Added(label, layer, attribute, only_with_weight))
         return parameter
 
     def names(self, model: nn.Module) -> set[str]:
         own = {id(entry.parameter) for entry in self._entries}
         return {name for key, name in names_by_id(model).items() if key in own}
 
-    def join(self, optimizer: Optimizer) -> None:
-        """Put each in the group of its layer's weight. A new group would break a scheduler."""
-        groups = {id(each): group for group in optimizer.param_groups for each in group["params"]}
-        for entry in self._entries:
-            if id(entry.layer.weight) in groups and id(entry.parameter) not in groups:
-                group = groups[id(entry.layer.weight)]
-                group["params"].append(entry.parameter)
-                if "param_names" in group:
-                    group["param_names"].append(f"{entry.layer.name}.{entry.attribute}")
+    def join(self, optimizers: Sequence[Optimizer]) -> None:
+        """Put each parameter in the group of its layer's weight, as schedulers allow no new one.
+
+        If no optimizer has that weight, as in a frozen layer, the parameter joins the first group
+        of the last optimizer.
+        """
+        tables = [
+            {id(each): group for group in optimizer.param_groups for each in group["params"]}
+            for optimizer in (optimizers if self._entries else ())
+        ]
+        for entry in self._entries if tables else ():
+            weight = id(entry.layer.weight)
+            homes = [(table, table[weight]) for table in tables if weight in table]
+            if not homes and not entry.only_with_weight:
+                homes = [(tables[-1], optimizers[-1].param_groups[0])]
+            for table, group in homes:
+                if id(entry.parameter) not in table:
+                    group["params"].append(entry.parameter)
+                    if "param_names" in group:
+                        group["param_names"].append(f"{entry.layer.name}.{entry.attribute}")
 
     def leave(self, optimizer: Optimizer, labels: Collection[int] | None = None) -> None:
-        """Take those of these tasks, or of all tasks, out of the optimizer."""
+        """Remove the parameters of these tasks, or of all tasks, from the optimizer."""
         own = {
             id(each.parameter) for each in self._entries if labels is None or each.label in labels
         }
@@ -78,7 +98,7 @@ class AddedParameters:
                     del group.get("param_names", [])[index : index + 1]
 
     def remove(self, labels: Collection[int], optimizers: Iterable[Optimizer]) -> None:
-        """Take those of these tasks out of the optimizers and the model."""
+        """Remove the parameters of these tasks from the optimizers and the model."""
         for optimizer in optimizers:
             self.leave(optimizer, labels)
         for entry in self._entries:
@@ -87,7 +107,7 @@ class AddedParameters:
         self._entries = [entry for entry in self._entries if entry.label not in labels]
 
     def remove_from_copy(self, memo: dict[int, Any]) -> None:
-        """Delete them from a copy of the model, given the ``memo`` that ``deepcopy`` filled."""
+        """Delete the parameters from a copy of the model, given its ``deepcopy``'s ``memo``."""
         for entry in self._entries:
             delattr(memo[id(entry.layer.module)], entry.attribute)
 

@@ -24,9 +24,10 @@ def checked_memory(rule: Rule, memory: Memory, covariance: Covariance, at: Posit
         )
     if not (is_well_formed(memory, rule) and len(memory["basis"]) == covariance.size):
         raise InputError(
-            f"{name}.remember returned a memory whose entries do not fit each other. Its 'basis' "
-            f"should have {covariance.size} rows and at most as many columns, and each entry "
-            f"should have the type that {name}.empty gives it."
+            f"For layer {at.layer!r}, {name}.remember returned a memory whose entries do not fit "
+            f"each other. Its 'basis' has shape {list(getattr(memory['basis'], 'shape', []))}, and "
+            f"should have {covariance.size} rows and at most as many columns. Each entry should "
+            f"have the type that {name}.empty gives it."
         )
     return memory
 

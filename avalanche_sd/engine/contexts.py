@@ -1,14 +1,14 @@
 """What the hooks of an extension are given: a view of the projector, of a task or of a step."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from avalanche_sd.engine.added_parameters import AddedParameters
-from avalanche_sd.engine.batches.runner import BatchRunner, nothing_arrived
+from avalanche_sd.engine.batches.runner import BatchRunner, nothing_arrived, targets_of
 from avalanche_sd.engine.batches.sampling import TaskData
 from avalanche_sd.engine.fisher import Fisher
 from avalanche_sd.engine.layers import Layer
@@ -19,6 +19,9 @@ from avalanche_sd.errors import InputError, suggest
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.eval_mode import evaluating, swapped_values, without_ddp
 from avalanche_sd.utils.module_tree import parameters_of
+
+#: These number the random streams of a task. The examples for the covariances use stream 0.
+_SAMPLE_DRAW, _FIRST_FISHER_DRAW = 1, 2
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,11 @@ class Context:
 
     @property
     def memories(self) -> Mapping[str, Sequence[Memory]]:
-        """The method's memories by layer name: one, or one for each group of a convolution."""
+        """The method's memories, by layer name.
+
+        Most layers have one. A grouped convolution has one for each group, and attention has one
+        each for query, key and value.
+        """
         return self.state.layers
 
     def parameters(self) -> dict[str, Tensor]:
@@ -117,16 +124,17 @@ class Task(_Running):
 
     def sample(self) -> Iterable[Any]:
         """Return batches of as many randomly chosen examples as the setting ``samples`` says."""
-        return self.data.sample(self.method.samples, draw=1)
+        return replace(self.data, count=self.method.samples, draw=_SAMPLE_DRAW)
 
     def add_parameter(self, layer: str, name: str, value: Tensor) -> nn.Parameter:
         """Register a copy of ``value`` on a layer's module, and train it until the task ends.
 
-        It joins the optimizer's group of the layer's weight, and its gradient is averaged over
-        the ranks. It is not projected, and is removed when the task is remembered.
+        It joins the optimizer's group of the layer's weight, or else the first group. Its gradient
+        is averaged over the ranks. It is not projected, and is removed when the task is remembered.
         """
         if layer not in self.layers:
-            raise InputError(f"No layer is named {layer!r}. {suggest(layer, self.layers)}")
+            choices = suggest(str(layer), self.layers)
+            raise InputError(f"add_parameter takes a layer's name, and not {layer!r}. {choices}")
         return self.added.add(self.label, self.layers[layer], name, value)
 
     def added_names(self) -> set[str]:
@@ -140,9 +148,10 @@ class Task(_Running):
         model's own predictions. The result is a mean over examples, on the CPU.
         """
         peers = Peers(self.model)
-        fisher = Fisher(self.parameters(), self.data.random(draw=2 + peers.rank))
+        fisher = Fisher(self.parameters(), self.data.random(_FIRST_FISHER_DRAW + peers.rank))
         with peers.fail_together(), evaluating(self.model), torch.enable_grad():
             for batch in self.batches:
+                _refuse_regression(batch)
                 fisher.observe(self.runner.output(batch))
         if not (estimate := fisher.mean(peers)):
             raise nothing_arrived()
@@ -160,3 +169,13 @@ class Task(_Running):
                 "function trains the task for all its epochs."
             )
         self.trainer(projected)
+
+
+def _refuse_regression(batch: Any) -> None:
+    targets = targets_of(batch)
+    is_real = isinstance(targets, Tensor) and targets.is_floating_point()
+    if is_real and ((targets < 0) | (targets > 1)).any():
+        raise InputError(
+            "The Fisher information is estimated for classifiers, but these targets are real "
+            "numbers. For weight merging, set coefficient='1/t'."
+        )

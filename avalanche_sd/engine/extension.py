@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from inspect import isfunction
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from avalanche_sd.engine.contexts import Context, Step, Task
+from avalanche_sd.errors import InputError
 from avalanche_sd.utils.settings import Settings
 
 
@@ -23,8 +25,17 @@ class Extension(Settings):
 
     #: The key of its entry in the projector's ``state_dict()``. By default, the class's name.
     state_key: ClassVar[str | None] = None
-    #: If true, Avalanche runs each example inside ``as_task`` with the example's own task label.
-    needs_task_labels: ClassVar[bool] = False
+    #: Set this if no step leaves anything in ``scratch`` or ``cache`` that a later one reads. A run
+    #: then resumes after its last epoch, and otherwise after its last whole task.
+    resumes_within_a_task: ClassVar[bool] = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise InputError(
+                f"{type(self).__name__}.{name} cannot be set, since an extension is immutable. "
+                "Use task.scratch or cache, and return from remember what must be saved."
+            )
+        super().__setattr__(name, value)
 
     def begin_task(self, task: Task) -> None:
         """Prepare for a task before it trains. This is the place for ``task.add_parameter``.
@@ -37,7 +48,8 @@ class Extension(Settings):
         """Return a context manager inside which the model computes as the task with this label.
 
         If ``folded`` is true, the model is about to be remembered or exported, so the change must
-        be made in the values of its own parameters, and not by hooks.
+        be made in the values of its own parameters, and not by hooks. An extension with this
+        hook needs task labels, since Avalanche runs each example as its own task.
         """
         return nullcontext()
 
@@ -73,7 +85,10 @@ class Extension(Settings):
         return task.stored
 
     def check_state(self, context: Context) -> None:
-        """Raise ``InputError`` if ``context.stored``, which may be loaded, cannot be used."""
+        """Raise ``InputError`` if ``context.stored`` cannot be used with this model and settings.
+
+        This hook and ``report`` also run before the first task, when ``stored`` is empty.
+        """
 
     def report(self, context: Context) -> Mapping[str, Any]:
         """Return plain data for ``Projector.extension_reports()`` and a run's ``results.json``.
@@ -82,3 +97,9 @@ class Extension(Settings):
         word, such as ``"penalised"``, for the table of ``Projector.report()``.
         """
         return {}
+
+
+#: The names of all hooks.
+HOOKS = tuple(
+    name for name, value in vars(Extension).items() if isfunction(value) and name[0] != "_"
+)

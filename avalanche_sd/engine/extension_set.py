@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,7 @@ from avalanche_sd.engine.batches.sampling import TaskData
 from avalanche_sd.engine.checks import storable
 from avalanche_sd.engine.contexts import Context, Step, Task
 from avalanche_sd.engine.enforcement.hooks import LocalHook
-from avalanche_sd.engine.extension import Extension
+from avalanche_sd.engine.extension import HOOKS, Extension
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.engine.method import Method
 from avalanche_sd.engine.state import OWN_KEYS, State, reading_state
@@ -36,6 +36,11 @@ class ExtensionSet:
                 raise InputError(
                     f"extensions: {key!r} appears twice, or is reserved. List each extension "
                     "once, or give its class another state_key."
+                )
+            if not any(_overrides(extension, hook) for hook in HOOKS):
+                raise InputError(
+                    f"{type(extension).__name__} overrides no hook, so it would do nothing. The "
+                    f"hooks are {', '.join(HOOKS)}."
                 )
             self._extensions[key] = extension
         # Until there is a model, an empty one stands in for it.
@@ -61,7 +66,11 @@ class ExtensionSet:
 
     @property
     def needs_task_labels(self) -> bool:
-        return any(extension.needs_task_labels for extension in self._extensions.values())
+        return bool(self.with_hook("as_task"))
+
+    @property
+    def resumes_within_a_task(self) -> bool:
+        return all(extension.resumes_within_a_task for extension in self._extensions.values())
 
     def with_hook(self, hook: str) -> list[str]:
         """Return the class names of the extensions that override this hook."""
@@ -74,7 +83,7 @@ class ExtensionSet:
     def check(self, model: nn.Module, state: State) -> None:
         """Raise ``InputError`` if an extension cannot work with this model and state."""
         for key, context in self._contexts_for(model, state).items():
-            with reading_state():
+            with reading_state() if state.tasks else nullcontext():
                 self._extensions[key].check_state(context)
 
     def reports(self, model: nn.Module | None, state: State) -> dict[str, Any]:
@@ -89,6 +98,10 @@ class ExtensionSet:
                     f"{key}.report should return finite numbers, text, lists and dicts ({error})."
                 ) from error
             reports["treatments"] |= report.pop("treatments", {})
+            if taken := sorted(reports.keys() & report.keys()):
+                raise InputError(
+                    f"{key}.report: another extension reports {taken[0]!r}. Rename it."
+                )
             reports |= report
         return reports
 
@@ -107,8 +120,7 @@ class ExtensionSet:
             raise
         self.added.synchronise_gradients(runner.model)
         self._ended.discard(label)
-        for optimizer in optimizers:
-            self.added.join(optimizer)
+        self.added.join(optimizers)
         self.begun = [*(other for other in self.begun if other != label), label]
 
     def end_task(
@@ -182,7 +194,7 @@ class ExtensionSet:
         """Make the model's own parameters hold the effective values of this task."""
         with self.as_task(None), ExitStack() as blocks:
             for extension, context in self._overriding("as_task"):
-                blocks.enter_context(extension.as_task(context, label, True))
+                _enter(blocks, extension, "as_task", context, label, True)
             yield
 
     def export(self, model: nn.Module, label: int) -> nn.Module:
@@ -199,7 +211,7 @@ class ExtensionSet:
         step = {"runner": runner, "batch": batch, "task_labels": task_labels}
         with ExitStack() as blocks:
             for extension, context in self._overriding("around_step"):
-                blocks.enter_context(extension.around_step(Step(**vars(context), **step)))
+                _enter(blocks, extension, "around_step", Step(**vars(context), **step))
             # If an interrupt leaves the step open, closing it later must not undo loaded weights.
             abandon = LocalHook(lambda *_: self.abandon_step())
             blocks.enter_context(runner.model.register_load_state_dict_pre_hook(abandon))
@@ -222,16 +234,25 @@ class ExtensionSet:
                 "stepped without that. Run both inside `with projector.task(t, batch=(x, y)):`."
             )
 
-    def penalties(self, runner: BatchRunner, batch: Any, output: Any) -> list[Tensor]:
-        """Inside an open step, its batch and functions take the place of those given here."""
-        step = self._step or {"runner": runner, "batch": batch}
+    def penalties(
+        self, runner: BatchRunner, batch: Any, output: Any, task_labels: Tensor | None = None
+    ) -> list[Tensor]:
+        """Return the extensions' penalty terms.
+
+        Inside an open step, its batch and functions take the place of those given here.
+        """
+        step = self._step or {"runner": runner, "batch": batch, "task_labels": task_labels}
         if runner.forward is not None and step["runner"].forward is None:
             step = step | {"runner": replace(step["runner"], forward=runner.forward)}
-        terms = (
-            extension.penalty(Step(**vars(context), **step, output=output))
-            for extension, context in self._overriding("penalty")
-        )
-        return [term for term in terms if term is not None]
+        terms = []
+        for extension, context in self._overriding("penalty"):
+            term = extension.penalty(Step(**vars(context), **step, output=output))
+            if term is not None and not (isinstance(term, Tensor) and term.numel() == 1):
+                raise InputError(
+                    f"{type(extension).__name__}.penalty should return a scalar tensor or None."
+                )
+            terms += [] if term is None else [term]
+        return terms
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy is outside all blocks, since the hooks in a copied model do nothing.
@@ -250,7 +271,7 @@ class ExtensionSet:
 
     def _overriding(self, hook: str) -> Iterator[tuple[Extension, Context]]:
         for key, extension in self._extensions.items():
-            if getattr(type(extension), hook) is not getattr(Extension, hook):
+            if _overrides(extension, hook):
                 yield extension, self._contexts[key]
 
     def _tasks(
@@ -266,7 +287,7 @@ class ExtensionSet:
         self._task_blocks.close()
         if self._label is not None:
             for extension, context in self._overriding("as_task"):
-                self._task_blocks.enter_context(extension.as_task(context, self._label, False))
+                _enter(self._task_blocks, extension, "as_task", context, self._label, False)
 
     def _discard(self, labels: Collection[int], optimizers: Iterable[Optimizer]) -> None:
         self.added.remove(labels, optimizers)
@@ -275,3 +296,18 @@ class ExtensionSet:
                 context.open_tasks.pop(label, None)
         self.begun = [label for label in self.begun if label not in labels]
         self._ended.difference_update(labels)
+
+
+def _overrides(extension: Extension, hook: str) -> bool:
+    return getattr(type(extension), hook) is not getattr(Extension, hook)
+
+
+def _enter(blocks: ExitStack, extension: Extension, hook: str, *arguments: Any) -> None:
+    """Call a hook that returns a context manager, and enter that."""
+    block = getattr(extension, hook)(*arguments)
+    if not isinstance(block, AbstractContextManager):
+        raise InputError(
+            f"{type(extension).__name__}.{hook} should return a context manager. Write it with "
+            "one yield, under @contextlib.contextmanager."
+        )
+    blocks.enter_context(block)

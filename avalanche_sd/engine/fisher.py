@@ -39,7 +39,11 @@ class Fisher:
                 "The Fisher information needs an output with gradients. Return the logits "
                 "without no_grad, detach or inference_mode."
             )
-        logits = torch.atleast_2d(logits).flatten(0, -2)
+        if not logits.numel():
+            return
+        logits = logits.reshape(-1, logits.shape[-1] if logits.ndim > 1 else 1)
+        if logits.shape[1] == 1:  # one output is the logit of the second of two classes
+            logits = nn.functional.pad(logits, (1, 0))
         loss = nn.functional.cross_entropy(logits, self._labels(logits.detach()))
         gradients = torch.autograd.grad(
             loss, list(self._parameters.values()), allow_unused=True, retain_graph=True

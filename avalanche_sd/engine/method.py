@@ -70,8 +70,8 @@ class Method(Rule):
     """The base class of gradient-projection methods. Each field of a subclass is a setting.
 
     A subclass defines ``remember``, and may override ``empty`` and ``constrain``. Anything that
-    needs the model itself goes in an extension, which ``make_extensions`` returns. The methods
-    from ``rank`` on are used only under Space Decoupling.
+    needs the model itself goes in an extension, which ``make_extensions`` returns. Space
+    Decoupling calls the functions from ``rank`` on.
     """
 
     samples: Count | None = 125
@@ -83,11 +83,11 @@ class Method(Rule):
     hold_norms: bool = True
     """Whether normalisation layers are frozen after the first task."""
 
-    #: Whether it forms ``d x d`` matrices even from fewer than ``d`` rows, which takes more RAM.
+    #: Whether the method needs a ``d x d`` covariance even for fewer than ``d`` input rows.
     needs_dense_covariance: ClassVar[bool] = False
     #: Whether the optimizer's state, such as Adam's moments, is cleared after each task.
     restarts_optimizer: ClassVar[bool] = False
-    #: The baseline preset that has the network and the data of this method's protocols.
+    #: The preset that the baselines take when they are compared with this method.
     baseline_preset: ClassVar[str] = "naive"
     #: Space Decoupling's default ε for I and for R, in the units of ``rank``.
     epsilons: ClassVar[tuple[float, float]] = (0.99, 0.92)
@@ -122,9 +122,15 @@ class Method(Rule):
         return covariance.normalised()
 
     def ranking(self, memory: Memory, covariance: Covariance) -> Tensor:
-        """Return ``memory["ranking"]``, the sum of the tasks' terms, with this task's added."""
+        """Return ``memory["ranking"]`` with this task's term added.
+
+        That entry is the ``matrix`` of a summed covariance, and ``0 x d`` before the first task.
+        """
         return (Covariance(memory["ranking"]) + self.weigh(covariance).without_rows()).matrix
 
     def task_space(self, covariance: Covariance, at: Position) -> Tensor:
-        """Return the space S_t: what the method would protect if this task were the only one."""
+        """Return the space S_t: what the method would protect if this task were the only one.
+
+        By default this calls ``remember`` with an empty memory, whatever ``at.task`` is.
+        """
         return self.remember(self.empty(covariance.size), covariance, at)["basis"]

@@ -147,7 +147,7 @@ class Overview:
         if full := [name or "the model" for name in self._full()]:
             yield (
                 f"These layers are full and can no longer learn: {abridge(full)}. All their input "
-                "directions are protected. Lower the threshold or samples, or widen them."
+                "directions are protected. Protect fewer, as by a lower threshold, or widen them."
             )
 
     def _left_out(self) -> set[int]:

@@ -67,6 +67,7 @@ def remembered(
         raise nothing_arrived()
 
     held, projected = _divide(state, model, captured)
+    # Once the remembered inputs are projected out of a new adapter's A, they reach its B as zeros.
     for _, up in fresh_adapters_in(projected):
         captured.covariances[up.name] = _bias_only_covariance(up)
     positions = [Position(name, state.tasks, stream_length) for name in projected]

@@ -18,7 +18,7 @@ from avalanche_sd.utils.nested import map_tensors, tensors_in
 FORMAT = 1
 #: Every other key of a stored state belongs to an extension.
 OWN_KEYS = ("format", "method", "tasks", "layers", "held", "labels")
-#: Format 1 has these two keys even when no extension fills them.
+#: Format 1 has the keys of TRGP's scaling and of the EWC penalty even when they are empty.
 _ALWAYS_WRITTEN = ("scalings", "anchors")
 
 
@@ -72,7 +72,7 @@ class State:
                 if key not in extensions and isinstance(entry, dict) and entry
             ]:
                 raise InputError(
-                    f"The state holds that of the extension {abridge(unclaimed)}, which this "
+                    f"The state was saved with the extension {abridge(unclaimed)}, which this "
                     "projector lacks. Build it with the same extensions."
                 )
             tasks = int(saved["tasks"])
@@ -92,7 +92,7 @@ class State:
         return state
 
     def protected(self, model: nn.Module) -> set[str]:
-        """Return the names of all parameters and buffers that are projected or frozen."""
+        """Return the names of all parameters and buffers that the remembered tasks use."""
         layers = find_layers(model)
         projected = {id(each) for name in self.layers for each in layers[name].parameters}
         return {name for key, name in names_by_id(model).items() if key in projected} | self.held

@@ -64,8 +64,8 @@ class Constraint:
         probe = torch.arange(1, len(strengths) + 1, dtype=torch.float64).sin()
         if not torch.allclose(self.basis.T @ (self.basis @ probe), probe, rtol=0, atol=1e-3):
             raise InputError(
-                "The columns of a Constraint's basis should be orthonormal. Pass them through "
-                "torch.linalg.qr or avalanche_sd.subspace.subspace_sum first."
+                "The columns of a Constraint's basis should be orthonormal. To grow a basis, "
+                "append vectors from covariance.new_directions(basis) to it."
             )
 
     @property

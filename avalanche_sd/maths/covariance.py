@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from avalanche_sd.maths.linalg import Spectrum, eigh, orthonormalise
+from avalanche_sd.maths.ranks import numerical_rank
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,7 @@ class Covariance:
 
         The rows of a thin factor may be the inputs themselves, so this replaces them by scaled
         eigenvectors. Call it before storing ``matrix``, to keep examples out of the saved state.
+        This is no privacy guarantee: a single input is its own eigenvector.
         """
         if not self.is_thin:
             return self
@@ -80,6 +82,16 @@ class Covariance:
         """
         half = self.matrix - self.matrix @ basis @ basis.T
         return Covariance(half if self.is_thin else half - basis @ (basis.T @ half))
+
+    def new_directions(self, basis: Tensor) -> Spectrum:
+        """Return the directions outside ``basis`` that the inputs use, strongest first.
+
+        They are the residual's eigenvectors without those that hold only floating-point noise, so
+        any number of them can be appended to ``basis``, which then stays orthonormal.
+        """
+        residual = self.outside(basis).spectrum()
+        values, vectors = residual.leading(numerical_rank(residual.values, self.trace()))
+        return Spectrum(values, orthonormalise(vectors - basis @ (basis.T @ vectors)))
 
     def energies(self, basis: Tensor) -> Tensor:
         """Return the energy ``uᵀ C u`` along each column ``u`` of the ``d x k`` basis."""

@@ -31,7 +31,8 @@ class SpaceDecoupling(Settings):
         stability_epsilon: ε for I, in the base method's units. ``None`` is the paper's value for
             that method: for GPM, SGP and TRGP 0.99 of the energy in I, where 1 keeps all; for the
             null-space methods 5 times the smallest eigenvalue, where 0 keeps all.
-        plasticity_epsilon: ε for R: 0.92, or 12.
+        plasticity_epsilon: ε for R. ``None`` is 0.92 for GPM, SGP and TRGP, and 12 for the
+            null-space methods.
         stability_zeta: ζ, the slack on Î. 0 is hard projection.
         plasticity_zeta: ζ on R̂.
         strength: how strongly a direction with eigenvalue λ is protected: ``λ / (λ + ζ)`` for
@@ -73,6 +74,11 @@ class Decoupled(Rule):
     def _check_epsilons(self) -> Self:
         for part, epsilon in zip(("stability", "plasticity"), self.epsilons, strict=True):
             self.base.check_epsilon(f"decoupling.{part}_epsilon", epsilon)
+        if "stability" in self.base.empty(0):
+            raise InputError(
+                f"{type(self.base).__name__} stores 'stability' in its memory, which Space "
+                "Decoupling uses. Rename that key."
+            )
         return self
 
     def check(self, layers: Sequence[str]) -> None:

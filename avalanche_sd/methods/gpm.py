@@ -53,13 +53,15 @@ class GPMMethod(Method):
         return super().is_intact(memory) and fits
 
     def grow(self, memory: Memory, covariance: Covariance, at: Position) -> Memory:
-        """Return the memory's basis after one more task."""
+        """Return the memory after one more task, without its ``"ranking"``."""
         residual = covariance.outside(memory["basis"]).spectrum()
-        new = residual.leading(energy_rank(residual.values, self.share(at), covariance.trace()))
+        new = residual.leading(
+            energy_rank(residual.values, self.threshold_at(at), covariance.trace())
+        )
         return {"basis": bases.extend(memory["basis"], new.vectors)}
 
-    def share(self, at: Position) -> float:
-        """Return the threshold for this layer and task."""
+    def threshold_at(self, at: Position) -> float:
+        """Return the threshold for this layer and task. A value above 1 acts as 1."""
         return threshold_of(self.threshold, at.layer) + at.task * self.threshold_step
 
     def check(self, layers: Sequence[str]) -> None:

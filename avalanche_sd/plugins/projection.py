@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from avalanche.core import SupervisedPlugin
+from avalanche.core import BasePlugin, SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
 
 from avalanche_sd.engine.batches.runner import BatchRunner
@@ -90,6 +90,12 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
         others = [plugin for plugin in strategy.plugins if plugin is not self]
         if any(isinstance(plugin, ProjectionPlugin) for plugin in others):
             raise InputError("A strategy takes one projection plugin, but this has two. Drop one.")
+        if self._wraps_steps and isinstance(strategy._criterion, BasePlugin):
+            raise InputError(
+                f"{abridge(self._extensions.with_hook('around_step'))} computes the loss several "
+                f"times in a step, but the criterion {type(strategy._criterion).__name__} is a "
+                "plugin, whose state belongs to one call. Use a plain criterion."
+            )
         # Come after the plugins that edit gradients or restore weights, and before the metrics.
         # Strategies append their own plugins, so users cannot arrange this themselves.
         place = others.index(strategy.evaluator)
@@ -132,13 +138,14 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
 
     def before_forward(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         if self._wraps_steps:
-            labels = strategy.mb_task_id if hasattr(strategy.experience, "task_labels") else None
-            self._extensions.begin_step(self._step_runner(strategy), strategy.mbatch, labels)
+            runner, labels = self._step_runner(strategy), _task_labels(strategy)
+            self._extensions.begin_step(runner, strategy.mbatch, labels)
 
     def before_backward(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         if self._has_penalty:
-            runner, batch = self._step_runner(strategy), strategy.mbatch
-            if terms := self._extensions.penalties(runner, batch, strategy.mb_output):
+            runner, labels = self._step_runner(strategy), _task_labels(strategy)
+            batch, output = strategy.mbatch, strategy.mb_output
+            if terms := self._extensions.penalties(runner, batch, output, labels):
                 strategy.loss = strategy.loss + sum(terms[1:], terms[0])
         if self._gradients_are_untouched:
             self.projector.before_backward(strategy.optimizer, strategy.loss)
@@ -186,12 +193,14 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
             if self._extensions.needs_task_labels
             else [(None, indexed(strategy, datasets))]
         )
+        runner = _task_runner(strategy)
         try:
             for task, examples in tasks:
                 self.projector.remember(
                     examples,
                     task=task,
-                    forward=_task_runner(strategy).forward,
+                    forward=runner.forward,
+                    criterion=runner.criterion,
                     stream_length=None if stream is None else len(stream),
                 )
         except BaseException:
@@ -213,6 +222,11 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
 
 def plugin_of(strategy: SupervisedTemplate) -> ProjectionPlugin | None:
     return next((each for each in strategy.plugins if isinstance(each, ProjectionPlugin)), None)
+
+
+def _task_labels(strategy: SupervisedTemplate) -> Any:
+    is_labelled = hasattr(strategy.experience, "task_labels") and len(strategy.mbatch) > 2
+    return strategy.mb_task_id if is_labelled else None
 
 
 def _task_runner(strategy: SupervisedTemplate) -> StrategyRunner:

@@ -6,6 +6,7 @@ from typing import Any
 from avalanche.core import SupervisedPlugin
 from avalanche.training.plugins import EarlyStoppingPlugin, LRSchedulerPlugin
 from avalanche.training.templates import SupervisedTemplate
+from avalanche.training.templates.base_sgd import PeriodicEval
 
 
 class TaskEnding(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
@@ -26,6 +27,11 @@ class TaskEnding(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
         for plugin in _schedules(strategy):
             plugin.after_training_exp(strategy, **kwargs)
         self._end_task(strategy, lambda: self._train_again(strategy, kwargs))
+        for plugin in strategy.plugins:
+            if isinstance(
+                plugin, PeriodicEval
+            ):  # the last epoch's scores are those of other weights
+                plugin.do_final = plugin.eval_every > -1
 
     def _train_again(self, strategy: SupervisedTemplate, kwargs: dict[str, Any]) -> None:
         """Run the epochs again, with the schedules, the clock and the optimizer started afresh."""
@@ -48,7 +54,7 @@ class TaskEnding(SupervisedPlugin, supports_distributed=True):  # type: ignore[c
 
 
 def _schedules(strategy: SupervisedTemplate) -> list[SupervisedPlugin]:
-    """Return the plugins that follow one run of epochs from its start to its end."""
+    """Return the schedulers and early stoppers, which restart when a task trains again."""
     return [
         plugin
         for plugin in strategy.plugins

@@ -1,7 +1,9 @@
 """Validated, immutable settings: the base class of methods, extensions and configs."""
 
+import inspect
 import reprlib
 from collections.abc import Iterator
+from difflib import get_close_matches
 from typing import Annotated, Any, NamedTuple, get_args
 
 from pydantic import (
@@ -63,6 +65,25 @@ class Settings(BaseModel):
             super().__init__(**values)
         except ValidationError as error:
             raise SettingsError(list(_problems(type(self), error))) from None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in inspect.get_annotations(cls):
+            if any(inspect.isfunction(vars(base).get(name)) for base in cls.__mro__[1:]):
+                raise InputError(
+                    f"The field {cls.__name__}.{name} would hide the function of that name in its "
+                    "base class. Rename the field."
+                )
+        ours = (vars(base) for base in cls.__mro__[1:] if issubclass(base, Settings))
+        inherited = {name for each in ours for name in each if inspect.isfunction(each[name])}
+        own = {name for name, value in vars(cls).items() if inspect.isfunction(value)}
+        for name in own - inherited:  # a misspelt hook would never be called
+            meant = get_close_matches(name, inherited - own, n=1, cutoff=0.85)
+            if meant and not name.startswith("_") and not meant[0].startswith("_"):
+                raise InputError(
+                    f"{cls.__name__}.{name} overrides nothing. Did you mean {meant[0]!r}? If it "
+                    "is a helper, start its name with an underscore."
+                )
 
     @field_validator("*", mode="before")
     @classmethod

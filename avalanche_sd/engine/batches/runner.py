@@ -39,7 +39,11 @@ class BatchRunner:
         return self.loss_of(self.output(batch), targets)
 
     def targets(self, batch: Any) -> Any:
-        return self._moved(_targets(batch))
+        if (targets := targets_of(batch)) is None:
+            raise InputError(
+                "This method needs labels. Pass (x, y) batches, or dicts with 'labels'."
+            )
+        return self._moved(targets)
 
     def loss_of(self, output: Any, targets: Any) -> Tensor:
         """Use ``criterion`` if there is one, or else the output's own loss or cross-entropy."""
@@ -105,9 +109,8 @@ def _inputs(batch: Any) -> Any:
     return batch[0] if isinstance(batch, list | tuple) else batch
 
 
-def _targets(batch: Any) -> Any:
+def targets_of(batch: Any) -> Any:
+    """Return a tuple's second item or a dict's ``labels``, or ``None`` if the batch has neither."""
     if isinstance(batch, list | tuple) and len(batch) > 1:
         return batch[1]
-    if isinstance(batch, Mapping) and "labels" in batch:
-        return batch["labels"]
-    raise InputError("This method needs labels. Pass (x, y) batches, or dicts with 'labels'.")
+    return batch.get("labels") if isinstance(batch, Mapping) else None

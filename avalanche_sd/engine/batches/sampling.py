@@ -29,22 +29,23 @@ class Indexed:
 
 @dataclass(frozen=True)
 class TaskData:
-    """One task's examples, and the seed that they are sampled with. Iterating gives them all."""
+    """One task's examples, or a random sample of them. Each iteration gives the same batches."""
 
     source: Iterable[Any] | Indexed
     seed: tuple[int, ...]
     rank: int = 0
     ranks: int = 1
+    #: The size of the sample, or ``None`` for all examples.
+    count: int | None = None
+    #: Samples with different numbers are independent.
+    draw: int = 0
 
     def __iter__(self) -> Iterator[Any]:
-        return self.sample(None)
+        return sample(self.source, self.count, self.random(self.draw), self.rank, self.ranks)
 
     def random(self, draw: int) -> np.random.Generator:
         """Return a generator that depends only on the seed and on the number ``draw``."""
         return np.random.default_rng([*self.seed, draw])
-
-    def sample(self, count: int | None, draw: int = 0) -> Iterator[Any]:
-        return sample(self.source, count, self.random(draw), self.rank, self.ranks)
 
 
 def sample(

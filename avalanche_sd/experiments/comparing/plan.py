@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from avalanche_sd.errors import InputError, suggest
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.imports import is_import_path, short_name
-from avalanche_sd.experiments.config.merging import Document, merge, nest
+from avalanche_sd.experiments.config.merging import Document, extension_names, merge, nest
 from avalanche_sd.experiments.config.method_configs import (
     BASELINES,
     ProjectionConfig,
@@ -62,30 +62,29 @@ def plan(request: Request) -> dict[str, Config]:
         raise InputError(f"That makes more than {MOST_RUNS:,} runs. Narrow the grid or the seeds.")
 
     by_method, variants = _documents(request.benchmark, request.methods), {}
-    for key, _ in (*fixed, *axes):
-        if key.startswith("method.decoupling.") and not any(
-            _applies(key, d) for d in by_method.values()
-        ):
-            raise InputError(f"{key}: none of these methods has SD. Add one, such as gpm-sd.")
+    # A key that no method has goes to all, so that validation refuses it with a suggestion.
+    keys += dict(fixed)
+    unknown = {key for key in keys if not any(_applies(key, d) for d in by_method.values())}
+    used = set()
     for method, document in by_method.items():
-        # If no method has a key, all get it, so that validation refuses it with a suggestion.
-        own = {
-            key
-            for key, _ in (*fixed, *axes)
-            if _applies(key, document) or not any(_applies(key, d) for d in by_method.values())
-        }
-        for point in product(*([(key, v) for v in values] for key, values in axes if key in own)):
-            settings = document
-            # The list of extensions comes first, as it would replace their settings.
+        for point in product(*([(key, value) for value in values] for key, values in axes)):
+            settings, applied = document, set()
+            # The list of extensions comes first, since it decides which of their keys apply.
             for key, value in sorted((*fixed, *point), key=lambda x: x[0] != "method.extensions"):
-                if key in own:
+                if _applies(key, settings) or (key in unknown and _remedy(key) is None):
                     settings = merge(settings, nest(key, value))
-            name = "/".join([method, *(_folder_name(f"{k}={_text(v)}") for k, v in point)])
+                    applied.add(key)
+            used |= applied
+            words = [_folder_name(f"{k}={_text(v)}") for k, v in point if k in applied]
+            name = "/".join([method, *words])
             try:
                 config = resolve_config(settings)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from error
             variants[name + _code_suffix(config)] = config
+    for key in keys:
+        if key not in used:
+            raise InputError(f"{key}: none of these methods has {_remedy(key)}.")
     return {
         f"{name}/seed{seed}": config.model_copy(update={"seed": seed})
         for span in seeds
@@ -184,10 +183,21 @@ def _applies(key: str, document: Document) -> bool:
     method = _method_of(document)
     if inside[0] == "decoupling" and len(inside) > 1:
         return method.get("decoupling") not in (None, False)
+    if inside[0] == "extensions" and len(inside) > 1:
+        return inside[1] in extension_names(method.get("extensions"))
     if kind := method_class(method.get("name")):
         return inside[0] in {*kind.model_fields, *ProjectionConfig.model_fields}
     baseline = BASELINES.get(str(method.get("name")))
     return inside[0] in (baseline.model_fields if baseline else ["arguments"])
+
+
+def _remedy(key: str) -> str | None:
+    """Return what a method must have for a key inside SD's or an extension's section to apply."""
+    if key.startswith("method.decoupling."):
+        return "SD. Add one, such as gpm-sd"
+    if key.startswith("method.extensions."):
+        return "that extension. List it in method.extensions, as an override or in the grid"
+    return None
 
 
 def _code_suffix(config: Config) -> str:

@@ -17,8 +17,8 @@ from avalanche_sd.experiments.config import source_files
 
 #: The folders that the user's code has been imported from, the latest last.
 _folders: list[Path] = []
-#: For each file that was imported by its path, the digest of its code and its module.
-_imported_files: dict[Path, tuple[str, ModuleType]] = {}
+#: The digest of each of the user's files when it was last imported.
+_digests: dict[Path, str] = {}
 
 
 def is_import_path(name: object) -> bool:
@@ -76,19 +76,33 @@ def resolve(key: str, path: str) -> Any:
         ) from error
 
 
+def code_digest(key: str, path: str) -> str:
+    """Return a digest of the code behind an import path, which changes when the user edits it.
+
+    It covers the file that the path names, those that define the class and its base classes, and
+    the user's files that they import. Installed packages count only if the path names one.
+    """
+    found, module = resolve(key, path), path.rpartition(":" if ":" in path else ".")[0]
+    if module.endswith(".py"):
+        module = _import_file(Path(module).expanduser().resolve()).__name__
+    owners = [getattr(each, "__module__", "") for each in getattr(found, "__mro__", [found])]
+    users = dict(_module_files())
+    return source_files.digest_of_modules([module, *(name for name in owners if name in users)])
+
+
 def _import_file(file: Path) -> ModuleType:
     """Import a file by its path, and again only if it or a local file that it imports changes."""
     if not file.is_file():
         raise ModuleNotFoundError(f"No module named {file.stem!r} in {file.parent}")
     _search_first(file.parent)
-    files = source_files.local_files(file, root=file.parent)
-    digest = source_files.digest(files)
-    known, module = _imported_files.get(file, (None, None))
-    if module is not None and known == digest:
-        sys.modules[module.__name__] = module  # a namesake may have taken its place
-        return module
-    for name in [name for name, each in _module_files() if each in files]:
-        del sys.modules[name]
+    digests = {each: source_files.digest([each]) for each in source_files.local_files(file)}
+    is_edited = any(_digests.get(each, digest) != digest for each, digest in digests.items())
+    _digests.update(digests)
+    for name, loaded in _module_files():
+        if loaded in digests and is_edited:
+            del sys.modules[name]
+        elif loaded == file:  # a second copy would have other classes than its importers see
+            return sys.modules[name]
 
     name = file.stem
     if name in sys.modules or not name.isidentifier():
@@ -101,7 +115,6 @@ def _import_file(file: Path) -> ModuleType:
     except BaseException:
         del sys.modules[name]
         raise
-    _imported_files[file] = digest, module
     return module
 
 
@@ -109,6 +122,8 @@ def _search_first(folder: Path) -> None:
     """Make imports find this folder's modules, and not namesakes imported from another one."""
     if _folders[-1:] == [folder] and str(folder) in sys.path:
         return
+    # Otherwise a user's file with a name such as profile.py could be taken for a module it needs.
+    importlib.import_module("avalanche")
     for name, file in _module_files():
         top = name.partition(".")[0]
         is_elsewhere = any(
@@ -124,15 +139,12 @@ def _search_first(folder: Path) -> None:
 
 
 def _module_files() -> list[tuple[str, Path]]:
-    """Return the name and the file of each imported module that lies in a folder of the user."""
-    prefixes = tuple(map(str, _folders))
+    """Return the name and the file of each imported module that is not part of a library."""
     # `getattr` would make lazy modules import their contents.
-    files = {
-        name: getattr(each, "__dict__", {}).get("__file__")
-        for name, each in sys.modules.copy().items()
-    }
+    modules = {name: getattr(each, "__dict__", {}) for name, each in sys.modules.copy().items()}
     return [
         (name, Path(file))
-        for name, file in files.items()
-        if isinstance(file, str) and file.startswith(prefixes) and name != "__main__"
+        for name, attributes in modules.items()
+        if isinstance(file := attributes.get("__file__"), str) and name != "__main__"
+        if "-packages" not in file and not source_files.is_installed(Path(file))
     ]

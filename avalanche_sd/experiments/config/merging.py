@@ -1,5 +1,6 @@
 """Merges configs: a file over what it extends, and ``key=value`` overrides over both."""
 
+import inspect
 from typing import Any
 
 from avalanche_sd.experiments.config.imports import is_import_path, short_name
@@ -34,7 +35,7 @@ def _inherited(old: Document, new: Document, path: tuple[str, ...]) -> Document:
     """Return the keys of a section that still apply after ``new`` has perhaps changed its name.
 
     A user's model or strategy shares no settings with a shipped one. A projection method keeps
-    those that its class has too.
+    those that its class has too, unless the user's class gives them a default of its own.
     """
     names = old.get("name"), new.get("name", old.get("name"))
     if names[0] in (None, names[1]) or not any(map(is_import_path, names)):
@@ -42,17 +43,27 @@ def _inherited(old: Document, new: Document, path: tuple[str, ...]) -> Document:
     kind = (
         method_class(names[1]) if path == ("method",) and str(names[0]) not in BASELINES else None
     )
-    kept = {*kind.model_fields, "decoupling", "extensions"} if kind else set()
+    if kind is None:
+        return {}
+    users = [each for each in kind.__mro__ if not each.__module__.startswith("avalanche_sd.")]
+    redeclared = {name for each in users for name in inspect.get_annotations(each)}
+    kept = {*kind.model_fields, "decoupling", "extensions"} - redeclared
     return {key: value for key, value in old.items() if key in kept}
+
+
+def extension_names(extensions: Any) -> list[str]:
+    """Return the names by which dotted keys address the entries of ``method.extensions``."""
+    sections = extension_sections(extensions)
+    return [
+        short_name(str(each.get("name"))) if isinstance(each, dict) else "" for each in sections
+    ]
 
 
 def _with_extension_settings(extensions: Any, settings: Document) -> list[Any]:
     """Apply keys of the form ``method.extensions.<name>.<key>``, adding the extension if needed."""
     sections = extension_sections(extensions)
     for name, own in settings.items():
-        names = [
-            short_name(str(each.get("name"))) if isinstance(each, dict) else "" for each in sections
-        ]
+        names = extension_names(sections)
         own = {} if own in (None, True) else own
         if name not in names:
             sections.append({"name": name})

@@ -146,7 +146,12 @@ class UserExtensionConfig(UserSettings, ExtensionConfig):
 
 
 def extension_sections(extensions: Any) -> list[Any]:
-    """Return ``method.extensions`` as a list of sections. One alone, or a name, is short for it."""
+    """Return ``method.extensions`` as a list of sections.
+
+    It also accepts a single section, a bare name for a section, and names separated by commas.
+    """
+    if isinstance(extensions, str):
+        extensions = [name.strip() for name in extensions.split(",")]
     if not isinstance(extensions, list | tuple):
         extensions = [] if extensions is None else [extensions]
     return [{"name": each} if isinstance(each, str) else each for each in extensions]

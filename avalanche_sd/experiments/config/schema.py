@@ -30,6 +30,7 @@ from avalanche_sd.utils.settings import (
     Settings,
     SettingsError,
 )
+from avalanche_sd.utils.variant import Variant
 
 VERSION = 1
 
@@ -129,6 +130,9 @@ def _by_name(
         name, kinds = str(section.get("name", "")), known()
         if is_import_path(name):
             return imported(**section)
+        if imported is imported_method_config and (variant := Variant.parse(name)).decoupled:
+            complaint = f"write {variant.name[:80]!r} here, and set method.decoupling=true."
+            raise SettingsError([Problem(("name",), complaint)])
         if name not in kinds:
             complaint = f"{f'unknown name {name[:80]!r}' if name else 'is required'}."
             raise SettingsError([Problem(("name",), f"{complaint} {suggest(name, kinds)}")])

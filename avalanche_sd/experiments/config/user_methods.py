@@ -7,7 +7,7 @@ other people's run folders. The commands that train call ``resolve_config`` inst
 from typing import Any
 
 from avalanche_sd.errors import InputError
-from avalanche_sd.experiments.config import imports, source_files
+from avalanche_sd.experiments.config import imports
 from avalanche_sd.experiments.config.method_configs import (
     RESERVED_KEYS,
     ExtensionConfig,
@@ -18,7 +18,7 @@ from avalanche_sd.experiments.config.method_configs import (
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.methods import METHODS, Extension, Method
 from avalanche_sd.methods.registry import EXTENSIONS, make_method
-from avalanche_sd.utils.settings import Problem, Settings, SettingsError
+from avalanche_sd.utils.settings import Problem, SettingsError
 
 
 def resolve_config(document: dict[str, Any]) -> Config:
@@ -46,6 +46,8 @@ def method_class(name: object) -> type[Method] | None:
     if not imports.is_import_path(name):
         return METHODS.get(str(name))
     found = imports.resolve("method", str(name))
+    if isinstance(found, type) and issubclass(found, Extension):
+        raise InputError(f"method.name: {name} is an extension. Write method.extensions={name}.")
     return found if isinstance(found, type) and issubclass(found, Method) else None
 
 
@@ -99,4 +101,10 @@ def _completed(
             f"{section['name']} has a setting that a config cannot hold ({imports.summary(error)})."
             " Use numbers, text, lists and dicts."
         ) from error
-    return section | settings | {"code": source_files.digest_of_class(kind, Settings)}
+    code = imports.code_digest(".".join(key[:2]), section["name"])
+    if section.get("code") not in (None, code):  # the config is the run.yaml of an earlier run
+        raise InputError(
+            f"The code of {section['name']} has been edited since this config was written. Undo "
+            "the edit to repeat that run, or copy the config without its key 'code'."
+        )
+    return section | settings | {"code": code}

@@ -116,7 +116,7 @@ def _spaces(groups: Sequence[Group]) -> Figure | None:
         axes.set_ylabel("" if number % columns else "Directions")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.set_ylim(bottom=0)
-    every = ceil(len(layers) / 8)  # the colours between these are in the layers' order
+    every = ceil(len(layers) / 8)  # list at most 8 layers; the colours follow their order
     _legend(figure.axes[columns - 1], list(axes.lines)[::every], layers[::every])
     return figure
 

@@ -21,7 +21,7 @@ from avalanche_sd.utils import atomic_files
 from avalanche_sd.utils.variant import Variant
 
 _ORDER = [*BASELINES, *(str(Variant(name, sd)) for name in METHODS for sd in (False, True))]
-#: At any other value the method is not its paper's, so a label must say so.
+#: Settings that a label shows whenever they differ from these published values.
 _AS_PUBLISHED = {"method.softness": None, "method.decoupling.split": True}
 
 
@@ -110,7 +110,7 @@ def benchmarks_in(files: Iterable[Path], base: str | None = None) -> list[Benchm
 def settings_of(config: dict[str, Any]) -> dict[str, Any]:
     """Return a config by dotted key, without the seed. Each extension gets keys of its own."""
     with suppress(InputError):  # a method that this installation lacks
-        config = Config(**config).model_dump(mode="json")  # keys of later releases get defaults
+        config = Config(**config).model_dump(mode="json")  # fills in keys that are newer than it
     if sections := config["method"].get("extensions"):
         by_name = {short_name(section["name"]): section for section in sections}
         config = config | {
@@ -142,8 +142,13 @@ def _label(group: Group, groups: Sequence[Group]) -> str:
         for key in group.differences(other)
         if not key.startswith(("method.extensions", "extension."))
     }
-    keys |= {key for other in groups for key in group.differences(other) if _is_shared(key)}
+    keys |= {
+        key for other in groups for key in group.differences(other) if _defines_data_or_model(key)
+    }
     keys |= {key for key, usual in _AS_PUBLISHED.items() if group.settings.get(key) != usual}
+    title = title_of(group.method)
+    if any(other.method != group.method and title_of(other.method) == title for other in groups):
+        keys.add("method.name")  # a user's class has the name of a shipped method
     details = [
         f"{_short(key)}={value if isinstance(value, str) else json.dumps(value)}"
         for key, value in group.settings.items()
@@ -153,7 +158,7 @@ def _label(group: Group, groups: Sequence[Group]) -> str:
     if "plugins" in keys:
         details += [f"{k}={v}" for plugin in plugins for k, v in plugin["arguments"].items()]
     additions = [*group.extensions, *(short_name(each["name"]) for each in plugins)]
-    title = " + ".join([title_of(group.method), *additions])
+    title = " + ".join([title, *additions])
     return f"{title} ({', '.join(details)})" if details else title
 
 
@@ -178,10 +183,10 @@ def _base(group: Group, groups: Sequence[Group], chosen: str | None) -> Group | 
     return None
 
 
-def _is_shared(key: str) -> bool:
+def _defines_data_or_model(key: str) -> bool:
     """Return whether a key concerns the data or the network, which compared runs must share."""
     return key.startswith(("benchmark.", "model."))
 
 
 def _is_alike(first: Group, second: Group) -> bool:
-    return not any(map(_is_shared, first.differences(second)))
+    return not any(map(_defines_data_or_model, first.differences(second)))

@@ -89,7 +89,7 @@ def build_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
     train = config.train
     groups: Any = parameter_groups(model, head_lr=train.head_lr, norm_lr=train.norm_lr)
     if isinstance(config.model, Imported) and not (train.head_lr or train.norm_lr):
-        groups = model.parameters()  # of several groups, Avalanche may find none for a new head
+        groups = model.parameters()  # with several groups, Avalanche may not place a new head
     kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[train.optimizer]
     return kind(groups, lr=train.lr, weight_decay=train.weight_decay)
 

@@ -108,7 +108,7 @@ class RunFolder:
                     "Choose another --out."
                 )
             return
-        # Through the schema, so that keys which a later release adds take their defaults.
+        # Validating fills in the defaults of keys that were added since this run was saved.
         stored = Config(**documents.read(self.config_file)).model_dump(mode="json")
         earlier, now = documents.flatten(stored), documents.flatten(self._config)
         changes = [
@@ -116,6 +116,11 @@ class RunFolder:
             for key in earlier | now
             if earlier.get(key) != now.get(key)
         ]
+        if changes and all(change.startswith("method.code ") for change in changes):
+            raise InputError(
+                f"{self.path} holds a run of {now['method.name']} from before you edited its code "
+                "(method.code differs). Choose another --out, or undo the edit to resume it."
+            )
         if changes:
             raise InputError(
                 f"{self.path} holds a run with another config: {abridge(changes)}. "

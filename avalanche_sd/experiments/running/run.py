@@ -93,7 +93,9 @@ class Run:
         """Return the entries of ``results.json`` that the method's extensions provide."""
         projector = self._setup.projector
         reports, entries = projector.extension_reports() if projector else {}, {}
-        if "trust_regions" in reports:  # format 1 has these two at its top level
+        if isinstance(
+            reports.get("trust_regions"), dict
+        ):  # format 1 has these two at its top level
             entries["trust_regions"] = list(reports.pop("trust_regions").values())
             entries["task_spaces"] = reports.pop("task_spaces", {})
         return entries | ({"extensions": reports} if reports else {})
@@ -126,8 +128,10 @@ class Run:
         }
 
     def _save_epoch(self, state: EpochState) -> None:
-        baseline = self._setup.baseline
-        if self._can_resume() and (baseline is None or baseline.resumes_within_a_task):
+        projector = self._setup.projector
+        extensions = projector.extensions if projector else None
+        stateful = [each for each in (self._setup.baseline, extensions) if each is not None]
+        if self._can_resume() and all(each.resumes_within_a_task for each in stateful):
             self._charts.flush()
             state["data"] = self._setup.benchmark.source["sha256"]
             state["seconds"] = time.perf_counter() - self._task_started

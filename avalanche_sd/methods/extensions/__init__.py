@@ -1,1 +1,4 @@
-"""The shipped extensions, one in each file. None depends on a particular method."""
+"""The shipped extensions, one in each file.
+
+``NormEWC`` and ``Distillation`` are parts of the null-space methods. Users add the others.
+"""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,8 @@ class Distillation(Extension):
     head_epochs: int
     head_lr: float
     store_logits: bool
+
+    resumes_within_a_task: ClassVar[bool] = True
 
     def begin_task(self, task: Task) -> None:
         if task.tasks:

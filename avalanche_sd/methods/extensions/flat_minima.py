@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from pydantic import Field
@@ -35,6 +35,8 @@ class FlatMinima(Extension):
     """The length of the perturbation of the vector γ."""
     concentration: float = Field(20.0, gt=0)
     """Each γ is drawn from Beta(concentration, concentration)."""
+
+    resumes_within_a_task: ClassVar[bool] = True
 
     @contextmanager
     def around_step(self, step: Step) -> Iterator[None]:

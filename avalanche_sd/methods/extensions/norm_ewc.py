@@ -32,6 +32,7 @@ class NormEWC(Extension):
     weight: NonNegative
 
     state_key: ClassVar[str] = "anchors"
+    resumes_within_a_task: ClassVar[bool] = True
 
     def penalty(self, step: Step) -> Tensor | None:
         if not step.stored:

@@ -1,7 +1,7 @@
 """Weight merging: BECAME (Li et al., ICML 2025), and the 1/t of Connector (Lin et al., 2022)."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ class WeightMerging(Extension):
     """How λ is chosen. ``"fisher"`` is BECAME's ``Σ F D² / Σ (F + Λ) D²``, where ``F`` is this
     task's diagonal Fisher information after the second phase, and the precision ``Λ`` is the sum
     of the earlier tasks'. ``"1/t"`` is one over the task's number, and stores no ``Λ``."""
+
+    resumes_within_a_task: ClassVar[bool] = True
 
     def end_task(self, task: Task) -> None:
         if task.tasks:

@@ -40,7 +40,7 @@ class TRGPMethod(GPMMethod):
         # Old directions and new ones compete for a place in this task's space.
         energies = torch.cat([covariance.energies(basis), residual.values])
         energies, order = energies.sort(descending=True, stable=True)
-        chosen = order[: energy_rank(energies, self.share(at), covariance.trace())]
+        chosen = order[: energy_rank(energies, self.threshold_at(at), covariance.trace())]
         new = residual.leading(int((chosen >= basis.shape[1]).sum()))
         return {
             "basis": bases.extend(basis, new.vectors),

@@ -33,7 +33,7 @@ class Scaling(Extension):
     """
 
     state_key: ClassVar[str] = "scalings"
-    needs_task_labels: ClassVar[bool] = True
+    resumes_within_a_task: ClassVar[bool] = True
 
     def begin_task(self, task: Task) -> None:
         """Choose the trust regions. A task that comes again goes on with those that it has."""
@@ -46,7 +46,9 @@ class Scaling(Extension):
             weight = task.layers[name].attributes[0].removesuffix("weight")
             for old, offset in by_old_task.items():
                 attribute = f"scaling_{task.label}_{old}{weight}"
-                training[name][old] = task.add_parameter(name, attribute, offset)
+                training[name][old] = task.added.add(
+                    task.label, task.layers[name], attribute, offset, only_with_weight=True
+                )
         task.scratch["offsets"] = training
 
     @contextmanager
@@ -110,7 +112,7 @@ def _offsets(context: Context) -> dict[int, Offsets]:
 def _rescalings(context: Context, label: int) -> Iterator[Rescaling]:
     offsets = {name: own for name, own in _offsets(context).get(label, {}).items() if own}
     is_training, layers = bool(context.open_tasks.get(label)), context.layers
-    # Searching the model would make a training step slower with each new head.
+    # A task in training reuses the known layers, since each new head makes the search slower.
     if offsets and not (is_training and all(layers[name].is_current for name in offsets)):
         layers = find_layers(context.model)
     for name, by_old_task in offsets.items():
