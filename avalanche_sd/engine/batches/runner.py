@@ -39,7 +39,8 @@ class BatchRunner:
         return self.loss_of(self.output(batch), targets)
 
     def targets(self, batch: Any) -> Any:
-        if (targets := targets_of(batch)) is None:
+        targets = targets_of(batch)
+        if targets is None and self.criterion is None:  # a criterion may need no labels
             raise InputError(
                 "This method needs labels. Pass (x, y) batches, or dicts with 'labels'."
             )
