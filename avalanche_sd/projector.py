@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -16,21 +17,22 @@ from avalanche_sd.engine.batches.runner import (
     Forward,
     Mask,
     check_iterable,
-    without_labels,
 )
-from avalanche_sd.engine.batches.sampling import Indexed, TaskData
+from avalanche_sd.engine.batches.sampling import Indexed, TaskData, has_sequence_first_layers
 from avalanche_sd.engine.checks import checked_constraint
+from avalanche_sd.engine.enforcement import unattached
 from avalanche_sd.engine.enforcement.drift import DriftDetector
-from avalanche_sd.engine.enforcement.optimizers import innermost
+from avalanche_sd.engine.enforcement.inputs import InputCopies
+from avalanche_sd.engine.enforcement.optimizers import innermost, restart_lbfgs
 from avalanche_sd.engine.enforcement.step_hooks import StepHooks
 from avalanche_sd.engine.extension_set import ExtensionSet
 from avalanche_sd.engine.layers import find_layers
-from avalanche_sd.engine.layers.support import check_initialised, check_supported
+from avalanche_sd.engine.layers.support import check_initialised, check_precision, check_supported
 from avalanche_sd.engine.overview import Overview, dimensions
 from avalanche_sd.engine.remember import remembered
-from avalanche_sd.engine.selection import check_coverage, exempt
+from avalanche_sd.engine.selection import check_coverage, exempt, included
 from avalanche_sd.engine.state import State
-from avalanche_sd.errors import InputError, ProjectionWarning, suggest
+from avalanche_sd.errors import InputError, NumericalError, ProjectionWarning, suggest
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.methods.decoupling import SpaceDecoupling, decouple
 from avalanche_sd.methods.registry import (
@@ -48,6 +50,10 @@ from avalanche_sd.utils.variant import Variant
 Constraints = dict[str, list[Constraint]]
 
 
+#: Tensors made in inference mode could not take part in later training.
+_outside_inference_mode = torch.inference_mode(False)
+
+
 class _Sampling(Settings):
     seed: Seed
 
@@ -55,7 +61,7 @@ class _Sampling(Settings):
 class Projector:
     """Remembers which inputs a model's layers have seen, and keeps later updates away from them.
 
-    ``attach`` and ``remember`` are all that projection needs. The other calls in this loop run the
+    ``attach`` and ``remember`` are all that GPM and SGP need. The other calls in this loop run the
     extensions, such as TRGP's scaling, the EWC penalty on norm layers and AdNS's distillation::
 
         projector = Projector(model, method="trgp", threshold=0.97)
@@ -97,7 +103,7 @@ class Projector:
         **settings: Any,
     ) -> None:
         self._method = make_method(method, **settings)
-        self._rule = decouple(self._method, decoupling)
+        self._rule, self._decoupling = decouple(self._method, decoupling), decoupling
         self._name = str(Variant(name_of(type(self._method)), decoupling is not None))
         self._seed = _Sampling(seed=seed).seed
         self._state = State()
@@ -105,6 +111,7 @@ class Projector:
         self._extensions = ExtensionSet(self._method, make_extensions(extensions))
         self._hooks: StepHooks | None = None
         self._drift: DriftDetector | None = None
+        self._input_copies = InputCopies()
         self._warnings_given: set[str] = set()
         self._model: nn.Module | None = None
         if model is not None:
@@ -140,25 +147,28 @@ class Projector:
 
     # Training
 
+    @_outside_inference_mode
     def attach(self, optimizer: Optimizer) -> None:
         """From here on, ``optimizer.step()`` keeps what has been, or will be, remembered.
 
         Any optimizer works whose ``step`` makes the update, and several may be attached.
         """
         self._prepare()
-        optimizer = innermost(optimizer, self.model)
+        outer, optimizer = optimizer, innermost(optimizer, self.model)
         self._warn(self._overview(self._state, self._constraints))
         is_first = self._hooks is None
         if self._hooks is None:
             self._check_drift()
-            on_step, after_step = self._extensions.end_step, self._extensions.check_had_step
-            self._hooks = StepHooks(self.model, self._check_drift, on_step, after_step)
-        self._hooks.attach(optimizer)
+            end_step, check_calls = self._extensions.end_step, self._extensions.check_calls
+            self._hooks = StepHooks(self.model, self._check_drift, end_step, check_calls)
+        self._hooks.attach(optimizer, outer)
+        self._watch()
         self._extensions.added.join(self._optimizers())
         self._enforce()
         if is_first or self._drift is None:  # enforcing may have projected new LoRA adapters
             self._drift = DriftDetector(self.model, *self._enforced())
 
+    @_outside_inference_mode
     def begin_task(
         self,
         batches: Iterable[Any] | Indexed,
@@ -178,7 +188,7 @@ class Projector:
         """
         label, data = self.tasks if task is None else _label(task), self._data(batches)
         self._prepare()
-        runner = BatchRunner(self.model, forward, criterion)
+        runner = self.runner(forward, criterion)
         self._extensions.begin_task(label, runner, data, self._optimizers())
 
     def task(
@@ -206,7 +216,7 @@ class Projector:
         Some, such as AdNS's distillation, need the arguments: the batch, the model's output for
         it, and ``forward`` as for ``remember``.
         """
-        terms = self._extensions.penalties(BatchRunner(self.model, forward), batch, output)
+        terms = self._extensions.penalties(self.runner(forward), batch, output)
         return sum(terms[1:], terms[0]) if terms else next(self.model.parameters()).new_zeros(())
 
     def step(self, optimizer: Optimizer, loss: Tensor) -> None:
@@ -230,6 +240,7 @@ class Projector:
             optimizer = innermost(optimizer, self.model)
         hooks.project_gradients(optimizer, final)
 
+    @_outside_inference_mode
     def end_task(
         self,
         batches: Iterable[Any] | Indexed,
@@ -264,11 +275,12 @@ class Projector:
         self._check_drift()
         self._drift = None  # here the extensions may change protected weights on purpose
         try:
-            runner = BatchRunner(self.model, forward, criterion)
+            runner = self.runner(forward, criterion)
             self._extensions.end_task(label, runner, data, train_again if train else None)
         finally:
             self._drift = DriftDetector(self.model, *self._enforced())
 
+    @_outside_inference_mode
     def remember(
         self,
         batches: Iterable[Any] | Indexed,
@@ -292,23 +304,21 @@ class Projector:
             stream_length: The total number of tasks, for methods whose settings follow it.
         """
         model, extensions, label = self.model, self._extensions, self._current_label(task)
-        data = inputs = self._data(batches)
+        data = self._data(batches)
         self._prepare()
         check_initialised(model)
         extensions.check_ended(label)
         self._check_drift()
-        if forward is None and mask is None and not isinstance(batches, Indexed):
-            inputs = replace(data, source=without_labels(batches))
 
-        runner = BatchRunner(model, forward, criterion, mask)
+        runner = replace(self.runner(forward, criterion), mask=mask)
         watchers = extensions.output_watchers(label, runner, data)
-        with extensions.folded(label):
+        with _naming_task(label), extensions.folded(label):
             state = remembered(
                 self._state,
                 self._method,
                 self._rule,
                 runner,
-                replace(inputs, count=self._method.samples),
+                replace(data, count=self._method.samples),
                 stream_length=stream_length,
                 output_watchers=watchers,
                 added=extensions.added.names(model),
@@ -316,13 +326,19 @@ class Projector:
         stored = extensions.remember(label, runner, data)
         self._commit(replace(state, labels=(*state.labels, label), stored=stored), ending=[label])
         self._drift = DriftDetector(model, *self._enforced())
-        if self._method.restarts_optimizer:
-            for optimizer in self._optimizers():
+        if self._hooks is not None:
+            self._hooks.mark_wrappers_stale()
+        for optimizer in self._optimizers():
+            restart_lbfgs(optimizer)  # its history points into directions that are now protected
+            if self._method.restarts_optimizer:
                 optimizer.state.clear()
 
     def detach(self) -> None:
         """Take all hooks off the model and the optimizers. What was remembered stays."""
         self._extensions.abandon_step()
+        self._input_copies.stop()
+        if self._model is not None:
+            unattached.unwatch(self._model, self._attach_unattached)
         for optimizer in self._optimizers():
             self._extensions.added.leave(optimizer)
         if self._hooks is not None:
@@ -385,6 +401,7 @@ class Projector:
         """Return all that was remembered, as ``torch.load(..., weights_only=True)`` can read it."""
         return self._state.to_dict(self._name)
 
+    @_outside_inference_mode
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace what was remembered. The settings stay those of this projector."""
         loaded = State.from_dict(state, self._name, self._rule, self._extensions.keys)
@@ -400,6 +417,21 @@ class Projector:
     def extensions(self) -> ExtensionSet:
         """The running extensions. An adapter asks them which hooks it must serve."""
         return self._extensions
+
+    def runner(
+        self, forward: Forward | None = None, criterion: Criterion | None = None
+    ) -> BatchRunner:
+        """Return what the extensions run batches with."""
+        return BatchRunner(self.model, forward, criterion, on_changed_input=self._copy_inputs)
+
+    def settings(self) -> dict[str, Any]:
+        """Return all settings as plain data, so that a checkpoint can be compared with them."""
+        return {
+            **self._method.model_dump(),
+            "decoupling": self._decoupling and self._decoupling.model_dump(mode="json"),
+            "extensions": self._extensions.settings(),
+            "seed": self._seed,
+        }
 
     def is_bound_to(self, model: nn.Module) -> bool:
         return self._model is model
@@ -432,12 +464,26 @@ class Projector:
         criterion: Criterion | None,
     ) -> Iterator[None]:
         with as_task:
-            self._extensions.begin_step(BatchRunner(self.model, forward, criterion), batch, None)
+            self._extensions.begin_step(self.runner(forward, criterion), batch, None)
             try:
                 yield
                 self._extensions.end_step()
             finally:
                 self._extensions.abandon_step()
+
+    def _copy_inputs(self) -> None:
+        if self._hooks is not None and self._extensions.with_hook("penalty"):
+            self._input_copies.start(self.model)
+
+    def _attach_unattached(self, optimizer: Optimizer) -> None:
+        warnings.warn(
+            f"A {type(optimizer).__name__} is stepping the model outside the projector, so it has "
+            "been attached. Call projector.attach(optimizer) to confirm that, or "
+            "projector.detach() to train without protection.",
+            ProjectionWarning,
+            stacklevel=2,
+        )
+        self.attach(optimizer)
 
     def _optimizers(self) -> list[Optimizer]:
         return [] if self._hooks is None else self._hooks.optimizers
@@ -450,12 +496,16 @@ class Projector:
     def _data(self, batches: Iterable[Any] | Indexed) -> TaskData:
         check_iterable(batches)
         peers = Peers(self.model)
-        return TaskData(batches, (self._seed, self.tasks), peers.rank, peers.count)
+        seed, whole_batches = (self._seed, self.tasks), has_sequence_first_layers(self.model)
+        return TaskData(batches, seed, peers.rank, peers.count, whole_batches=whole_batches)
 
     def _prepare(self) -> None:
         """Catch up with the model, which may have new heads or wrappers since the last call."""
         self._extensions.abandon_step()
         check_supported(self.model)
+        for layer in included(self.model, self._method):
+            if layer.weight.requires_grad:
+                check_precision(layer.name, layer.weight)
         self._check_fits(self.model, self._state)
         self._extensions.bind(self.model, self._state)
 
@@ -510,6 +560,19 @@ class Projector:
         self._extensions.bind(self._model, state)
         self._extensions.close_tasks(ending, self._model, self._optimizers())
         self._enforce()
+        self._watch()
+
+    def _watch(self) -> None:
+        if self._model is not None and self.tasks:
+            unattached.watch(self._model, self._attach_unattached)
+
+
+@contextmanager
+def _naming_task(label: int) -> Iterator[None]:
+    try:
+        yield
+    except NumericalError as error:
+        raise NumericalError(f"Task {label}: {error}") from error
 
 
 def _label(task: Any) -> int:

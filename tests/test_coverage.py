@@ -190,10 +190,11 @@ def test_what_cannot_be_held_is_named_within_a_hundred_steps(forward, name):
         train(model, optimizer, random_task(), steps=100)
 
 
-def test_an_optimizer_that_was_never_attached_is_noticed_at_the_next_remember():
+def test_steps_after_detach_are_noticed_at_the_next_remember():
     model = network()
     projector = Projector(model, **EXACT)
     projector.remember([random_task()])
+    projector.detach()
     train(model, SGD(model.parameters(), lr=0.1), random_task(), steps=3)
     with pytest.warns(
         ProjectionWarning, match=r"^body\.0, body\.3, head, body\.1\..* Attach every"

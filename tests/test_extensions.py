@@ -1,7 +1,7 @@
 """The protocol for methods and extensions, and the checks that users run on their own."""
 
 import copy
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
@@ -503,3 +503,22 @@ def test_new_directions_complete_a_basis_to_the_span_of_the_inputs(seed, rank, c
     grown = torch.cat([basis, Covariance.of(rows).new_directions(basis).vectors], 1)
     assert_orthonormal(grown)
     assert_same_space(grown, torch.cat([basis, rows.T], 1))
+
+
+@pytest.mark.parametrize("left_out", ["begin_task", "task", "penalty"])
+def test_a_loop_that_leaves_out_an_extensions_call_is_refused_before_the_step(left_out):
+    class Penalised(Shift):
+        def penalty(self, step):
+            return None
+
+    model, (x, y) = small_mlp(), random_task()
+    projector, before = Projector(model, extensions=[Penalised(layer="0")]), model[0].weight.clone()
+    projector.attach(optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+    if left_out != "begin_task":
+        projector.begin_task([(x, y)])
+    with nullcontext() if left_out == "task" else projector.task(0):
+        loss = nn.functional.cross_entropy(model(x), y)
+    loss = loss if left_out == "penalty" else loss + projector.penalty()
+    with pytest.raises(InputError, match=rf"Penalised must .*projector\.{left_out}\("):
+        projector.step(optimizer, loss)
+    assert torch.equal(model[0].weight, before)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import SGD, AdamW
 from torch.utils.checkpoint import checkpoint
 
-from avalanche_sd import ProjectionWarning, Projector, SpaceDecoupling
+from avalanche_sd import InputError, Projector, SpaceDecoupling
 from avalanche_sd.methods import METHODS
 from fake_device import FAKE, FakeDevice
 from helpers import (
@@ -103,10 +103,23 @@ def test_fast_float32_products_do_not_reach_the_projection(make, switch, device)
     assert_no_leak(projector, before)
 
 
-def test_half_precision_weights_are_named():
-    projector = Projector(small_mlp().bfloat16())
-    with pytest.warns(ProjectionWarning, match=r"0\.weight.* half precision"):
-        projector.remember([torch.randn(4, 24).bfloat16()])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_weights_are_refused_unless_they_are_frozen(dtype):
+    model, (x, y) = small_mlp(), random_task()
+    projector, optimizer = Projector(model), torch.optim.SGD(model.parameters(), lr=0.1)
+    projector.remember([x])
+    projector.attach(optimizer)
+    before = weights(model.to(dtype))
+    with pytest.raises(InputError, match=r"'0' is stored in half precision.*autocast"):
+        train(model, optimizer, (x.to(dtype), y))
+    torch.testing.assert_close(weights(model), before, atol=0, rtol=0)
+
+    projector = Projector(model := small_mlp().to(dtype))
+    with pytest.raises(InputError, match="half precision"):
+        projector.remember([x.to(dtype)])
+    model.requires_grad_(False)
+    projector.remember([x.to(dtype)])
+    assert projector.tasks == 1
 
 
 def compiled_in_place(model):

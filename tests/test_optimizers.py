@@ -10,7 +10,16 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import LBFGS, SGD, Adafactor, Adagrad, Adam, AdamW, Muon, RMSprop
 
 from avalanche_sd import InputError, ProjectionWarning, Projector, SpaceDecoupling
-from helpers import EXACT, assert_no_leak, loss_on, random_task, small_mlp, train, weights
+from helpers import (
+    EXACT,
+    assert_equal_weights,
+    assert_no_leak,
+    loss_on,
+    random_task,
+    small_mlp,
+    train,
+    weights,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*will not learn")
 
@@ -175,14 +184,78 @@ def test_an_optimizer_that_would_protect_nothing_is_refused():
         Projector(model).attach([])
 
 
-def test_lookahead_is_warned_of_and_its_old_slow_weights_are_noticed():
+def test_lookaheads_old_slow_weights_are_refused_and_new_ones_work():
     from timm.optim import Lookahead
 
-    with pytest.warns(ProjectionWarning, match="AdamW inside Lookahead"):
-        model, optimizer, projector = protected(lambda p: Lookahead(AdamW(p, 0.01), k=3))
-    train(model, optimizer, random_task(), steps=3)
-    with pytest.warns(ProjectionWarning, match="changed outside the step"):
-        projector.detach()
+    model, optimizer, projector = protected(lambda p: Lookahead(AdamW(p, 0.01), k=3))
+    before = weights(model)
+    with pytest.raises(InputError, match=r"Lookahead writes weights.*anew after each remember"):
+        train(model, optimizer, random_task(), steps=3)
+    projector.attach(optimizer := Lookahead(AdamW(model.parameters(), 0.01), k=3))
+    train(model, optimizer, random_task(), steps=9)
+    assert_no_leak(projector, before)
+
+
+@pytest.mark.parametrize("decoupling", [None, SpaceDecoupling()])
+@pytest.mark.parametrize("origin", ["remembered", "loaded"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_optimizer_that_was_not_attached_steps_as_if_it_were(fused, origin, decoupling):
+    model, old, new = small_mlp(), random_task(), random_task()
+    twin = copy.deepcopy(model)
+    careful, forgetful = (Projector(each, decoupling=decoupling) for each in (twin, model))
+    careful.remember([old])
+    if origin == "loaded":
+        forgetful.load_state_dict(careful.state_dict())
+    else:
+        forgetful.remember([old])
+    careful.attach(optimizer := AdamW(twin.parameters(), 0.01, fused=fused))
+    train(twin, optimizer, new)
+    with pytest.warns(ProjectionWarning, match="AdamW is stepping.*has been attached") as given:
+        train(model, AdamW(model.parameters(), 0.01, fused=fused), new)
+    assert len(given) == 1
+    assert_equal_weights(model, twin)
+
+    forgetful.detach()  # from here on the user has chosen to train freely
+    plain = copy.deepcopy(model)
+    for each in (model, plain):
+        train(each, AdamW(each.parameters(), 0.01), new)
+    assert_equal_weights(model, plain)
+
+
+@pytest.mark.parametrize("method", ["gpm", "trgp"])
+def test_one_lbfgs_learns_a_second_task(method):
+    model = small_mlp()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=5, line_search_fn="strong_wolfe")
+    projector = Projector(model, method, **EXACT, **({"trust": 0} if method == "trgp" else {}))
+    projector.attach(optimizer)
+    for label, task in enumerate([random_task(), random_task()]):
+
+        def closure(label=label, task=task):
+            optimizer.zero_grad()
+            with projector.task(label):
+                (loss := loss_on(model, task)).backward()
+            return loss
+
+        before = weights(model)
+        projector.begin_task([task])
+        for _ in range(10):
+            optimizer.step(closure)
+        assert closure() < 0.05
+        if label:
+            assert_no_leak(projector, before)
+        projector.remember([task])
+
+
+@pytest.mark.parametrize("bad", [torch.nan, 1e6])
+def test_a_rollback_leaves_nothing_of_the_bad_steps(bad):
+    model, optimizer, _ = protected(lambda p: torch.optim.SGD(p, 0.01, momentum=0.9))
+    (x, y), saved = random_task(), copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    train(model, optimizer, (x * bad, y), steps=1)
+    model.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    optimizer.param_groups[0]["lr"] = 0.0
+    train(model, optimizer, (x, y), steps=1)
+    torch.testing.assert_close(weights(model), dict(saved[0]), atol=0, rtol=0)
 
 
 def test_an_optimizer_that_moves_the_weights_before_its_closure():

@@ -35,6 +35,7 @@ from helpers import (
     seeds,
     small_mlp,
     through_a_file,
+    train,
     weights,
 )
 
@@ -248,9 +249,9 @@ def test_avalanches_early_stopping_keeps_the_scaling_with_the_weights(digits):
     stopper = EarlyStoppingPlugin(patience=1, val_stream_name="valid_stream")
     options = {"evaluator": default_evaluator}
     strategy = build(TRGP, MLP(256), trust=0.0, plugins=[stopper], eval_every=1, **options)
-    for train, valid in zip(digits.train_stream[:2], digits.valid_stream, strict=False):
+    for experience, valid in zip(digits.train_stream[:2], digits.valid_stream, strict=False):
         strategy.evaluator.reset_last_metrics()
-        strategy.train(train, eval_streams=[valid])
+        strategy.train(experience, eval_streams=[valid])
     assert "fc1.scaling_1_0" in stopper.best_state
 
 
@@ -329,3 +330,20 @@ def test_an_experience_may_hold_several_tasks(digits):
     scalings = strategy.projector.state_dict()["scalings"]
     assert [strategy.projector.trust_regions()[task]["fc1"] for task in (1, 2)] == [[0], [0]]
     assert relative_change(scalings[1]["fc1"][0], scalings[2]["fc1"][0]) > 0.1
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 1], [0, 1, 2, 1]])
+def test_a_task_that_comes_again_keeps_its_remembered_outputs(labels):
+    model, kept = small_mlp(), []
+    projector = Projector(model, "trgp", threshold=1.0, samples=None, trust=0)
+    projector.attach(optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+    for label in labels:
+        task = random_task(4)
+        projector.begin_task([task], task=label)
+        with projector.task(label):
+            train(model, optimizer, task)
+        projector.remember([task], task=label)
+        kept.append((label, task[0], projector.export(label)(task[0]).detach()))
+    assert projector.state_dict()["scalings"][1]["0"][0].abs().max() > 1e-3
+    for label, inputs, outputs in kept:
+        assert relative_change(projector.export(label)(inputs), outputs) < 1e-4

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from avalanche_sd.engine.enforcement.optimizers import restart_lbfgs
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.errors import InputError
 from avalanche_sd.utils.distributed import Peers
@@ -82,6 +83,9 @@ class AddedParameters:
                 homes = [(tables[-1], optimizers[-1].param_groups[0])]
             for table, group in homes:
                 if id(entry.parameter) not in table:
+                    restart_lbfgs(
+                        next(o for o, t in zip(optimizers, tables, strict=True) if t is table)
+                    )
                     group["params"].append(entry.parameter)
                     if "param_names" in group:
                         group["param_names"].append(f"{entry.layer.name}.{entry.attribute}")
@@ -94,6 +98,7 @@ class AddedParameters:
         for group in optimizer.param_groups:
             for index in reversed(range(len(group["params"]))):
                 if id(group["params"][index]) in own:
+                    restart_lbfgs(optimizer)
                     optimizer.state.pop(group["params"].pop(index), None)
                     del group.get("param_names", [])[index : index + 1]
 

@@ -7,6 +7,7 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -24,12 +25,21 @@ from avalanche_sd.errors import InputError, abridge
 from avalanche_sd.utils.module_tree import unwrapped
 from avalanche_sd.utils.nested import map_tensors
 
+#: For each hook that a training loop must reach, the call that does so.
+_CALLS = {
+    "begin_task": "must prepare each task in projector.begin_task(loader)",
+    "around_step": "must wrap the forward and backward passes, in projector.task(t, batch=(x, y))",
+    "as_task": "must wrap the forward pass, in projector.task(t)",
+    "penalty": "must add projector.penalty(x, output) to the loss",
+}
+
 
 class ExtensionSet:
     """All the extensions of one projector: the method's own, and then those of the user."""
 
     def __init__(self, method: Method, extensions: Sequence[Extension]) -> None:
         self._extensions: dict[str, Extension] = {}
+        self._added_by_user = tuple(extensions)
         for extension in (*method.make_extensions(), *extensions):
             key = extension.state_key or type(extension).__name__
             if key in self._extensions or key in OWN_KEYS:
@@ -57,7 +67,8 @@ class ExtensionSet:
         #: The arguments of the open training step, and the extensions' open blocks around it.
         self._step: dict[str, Any] | None = None
         self._step_blocks = ExitStack()
-        self._has_had_step = False
+        #: The hooks of ``_CALLS`` that the loop has reached in this task, or does not need to.
+        self._served: set[str] = set()
 
     @property
     def keys(self) -> Collection[str]:
@@ -71,6 +82,10 @@ class ExtensionSet:
     @property
     def resumes_within_a_task(self) -> bool:
         return all(extension.resumes_within_a_task for extension in self._extensions.values())
+
+    def settings(self) -> dict[str, Any]:
+        """Return the settings of the extensions that the user has added, by class name."""
+        return {type(each).__name__: each.model_dump() for each in self._added_by_user}
 
     def with_hook(self, hook: str) -> list[str]:
         """Return the class names of the extensions that override this hook."""
@@ -120,6 +135,7 @@ class ExtensionSet:
             raise
         self.added.synchronise_gradients(runner.model)
         self._ended.discard(label)
+        self._served = {"begin_task"}
         self.added.join(optimizers)
         self.begun = [*(other for other in self.begun if other != label), label]
 
@@ -171,7 +187,7 @@ class ExtensionSet:
         self._discard(labels, optimizers)
         for context in self._contexts.values():
             context.cache.clear()
-        self._has_had_step = False
+        self._served = {"begin_task"} if self.begun else set()
         if model is not None:
             self.added.synchronise_gradients(model)
         self._reenter_task()
@@ -182,6 +198,8 @@ class ExtensionSet:
     def as_task(self, label: int | None) -> Iterator[None]:
         """Make the model compute as this task, or as none. An inner block suspends an outer one."""
         outer, self._label = self._label, label
+        if label is not None and torch.is_grad_enabled():
+            self._served.add("as_task")
         try:
             self._reenter_task()
             yield
@@ -215,7 +233,8 @@ class ExtensionSet:
             # If an interrupt leaves the step open, closing it later must not undo loaded weights.
             abandon = LocalHook(lambda *_: self.abandon_step())
             blocks.enter_context(runner.model.register_load_state_dict_pre_hook(abandon))
-            self._step, self._step_blocks, self._has_had_step = step, blocks.pop_all(), True
+            self._step, self._step_blocks = step, blocks.pop_all()
+        self._served.add("around_step")
 
     def end_step(self) -> None:
         self._step = None
@@ -227,12 +246,19 @@ class ExtensionSet:
             self._step, interrupt = None, GeneratorExit()
             self._step_blocks.__exit__(GeneratorExit, interrupt, None)
 
-    def check_had_step(self) -> None:
-        if not self._has_had_step and (names := self.with_hook("around_step")):
-            raise InputError(
-                f"{abridge(names)} must wrap the forward and backward passes, but the optimizer "
-                "stepped without that. Run both inside `with projector.task(t, batch=(x, y)):`."
-            )
+    def check_calls(self) -> None:
+        """Raise ``InputError`` if the loop has left out a call that an added extension needs.
+
+        A method's own extensions may go without, since attach and remember alone still project.
+        """
+        for hook in [hook for hook in _CALLS if hook not in self._served]:
+            needing = self._extensions.values() if hook == "around_step" else self._added_by_user
+            if names := [type(each).__name__ for each in needing if _overrides(each, hook)]:
+                raise InputError(
+                    f"{abridge(names)} {_CALLS[hook]}, but the optimizer stepped without that. "
+                    "Use the full loop that help(Projector) shows."
+                )
+            self._served.add(hook)
 
     def penalties(
         self, runner: BatchRunner, batch: Any, output: Any, task_labels: Tensor | None = None
@@ -244,6 +270,7 @@ class ExtensionSet:
         step = self._step or {"runner": runner, "batch": batch, "task_labels": task_labels}
         if runner.forward is not None and step["runner"].forward is None:
             step = step | {"runner": replace(step["runner"], forward=runner.forward)}
+        self._served.add("penalty")
         terms = []
         for extension, context in self._overriding("penalty"):
             term = extension.penalty(Step(**vars(context), **step, output=output))

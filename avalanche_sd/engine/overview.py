@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-import torch
 from tabulate import tabulate
 from torch import nn
 
@@ -139,11 +138,6 @@ class Overview:
                 "so they are free, and remembered outputs change while they are active. To protect "
                 "those, activate them before remember."
             )
-        if coarse := [name for name in treated(PROJECTED) if _is_coarse(tensors[name].dtype)]:
-            yield (
-                f"{abridge(coarse)} are stored in half precision, whose rounding undoes the "
-                "projection. Keep the weights in float32, and use autocast."
-            )
         if full := [name or "the model" for name in self._full()]:
             yield (
                 f"These layers are full and can no longer learn: {abridge(full)}. All their input "
@@ -164,7 +158,3 @@ class Overview:
         tensors = tensors_in([kept, [constraint.basis for constraint in constraints]])
         storages = (tensor.untyped_storage() for tensor in tensors)
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
-def _is_coarse(dtype: torch.dtype) -> bool:
-    return dtype.itemsize < 4

@@ -32,10 +32,17 @@ def _without_rounding(device: torch.device) -> Iterator[None]:
             # PyTorch has two settings, `set_float32_matmul_precision` and the newer
             # `fp32_precision` of each backend. It raises when they disagree, so restore both.
             for backend in _BACKENDS:
-                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                stack.callback(_restore, backend, backend.fp32_precision)
             stack.callback(torch.set_float32_matmul_precision, _older_switch())
             torch.set_float32_matmul_precision("highest")
         yield
+
+
+def _restore(backend: Any, precision: str) -> None:
+    """Restore a backend's precision, so that one that it inherited is still inherited."""
+    backend.fp32_precision = "none"
+    if backend.fp32_precision != precision:
+        backend.fp32_precision = precision
 
 
 def _autocasts(device: torch.device) -> bool:

@@ -217,7 +217,7 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
 
     def _step_runner(self, strategy: SupervisedTemplate) -> BatchRunner:
         runner = StrategyRunner(strategy, strategy.forward)
-        return BatchRunner(self.projector.model, runner.forward, runner.criterion)
+        return self.projector.runner(runner.forward, runner.criterion)
 
 
 def plugin_of(strategy: SupervisedTemplate) -> ProjectionPlugin | None:

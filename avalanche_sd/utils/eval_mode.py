@@ -16,13 +16,34 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     model.eval()
     try:
         # Merely iterating over a DataLoader draws from the global generator.
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), without_ddp(model):
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng(devices=[]),
+            without_ddp(model),
+            _differentiable_rnns(model),
+        ):
             yield
     finally:
         # Parents come first, and `train` may be overridden to do more than set a flag.
         for module, training in modes:
             if module.training != training:
                 module.train(training)
+
+
+@contextmanager
+def _differentiable_rnns(model: nn.Module) -> Iterator[None]:
+    """Put recurrent layers in training mode without dropout, which computes the same outputs.
+
+    cuDNN refuses the backward pass of one that ran in evaluation mode.
+    """
+    dropouts = {each: each.dropout for each in model.modules() if isinstance(each, nn.RNNBase)}
+    try:
+        for rnn in dropouts:
+            rnn.training, rnn.dropout = True, 0.0
+        yield
+    finally:
+        for rnn, dropout in dropouts.items():
+            rnn.training, rnn.dropout = False, dropout
 
 
 @contextmanager

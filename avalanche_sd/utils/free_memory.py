@@ -12,11 +12,15 @@ _FILES = [("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total
 
 
 def free_memory() -> int:
-    """Return the available memory in bytes, within any cgroup limits.
+    """Return the available memory in bytes, within any limits on this process.
 
     A container or a Slurm job may be allowed far less than its machine has.
     """
     room = [psutil.virtual_memory().available]
+    if hasattr(psutil, "RLIMIT_AS"):  # the limit that `ulimit -v` sets
+        process = psutil.Process()
+        if (limit_in_bytes := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+            room.append(limit_in_bytes - process.memory_info().vms)
     with suppress(OSError):  # not Linux
         for line in _MEMBERSHIP.read_text().splitlines():
             group = PurePosixPath(line.split(":", 2)[-1].lstrip("/"))

@@ -1,6 +1,7 @@
 """Finds and replaces tensors inside nested tuples, lists and dicts."""
 
 from collections.abc import Callable, Iterator, Mapping
+from types import UnionType
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +22,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return map_leaves(function, value, Tensor)
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any, kind: type) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: Any, kind: type | UnionType) -> Any:
     """Apply ``function`` to each instance of ``kind`` in ``value``. Mappings become dicts."""
     if isinstance(value, kind):
         return function(value)

@@ -1,14 +1,17 @@
 """How a user's batches reach a model, and what is read from its output."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
+from avalanche_sd.engine.enforcement.tensor_version import TensorVersion
 from avalanche_sd.errors import InputError
 from avalanche_sd.utils.module_tree import unwrapped
-from avalanche_sd.utils.nested import map_tensors, tensors_in
+from avalanche_sd.utils.nested import map_leaves, map_tensors, tensors_in
 
 Forward = Callable[[Any], Any]
 Mask = Callable[[Any], Tensor | None]
@@ -17,7 +20,7 @@ Criterion = Callable[[Any, Any], Tensor]
 
 @dataclass(frozen=True)
 class BatchRunner:
-    """Moves batches to the model's device, and runs them.
+    """Runs copies of batches on the model's device, so that the originals never change.
 
     Without a ``forward``, a tensor or the first item of a tuple is the model's input, and a dict
     holds its keyword arguments.
@@ -27,12 +30,20 @@ class BatchRunner:
     forward: Forward | None = None
     criterion: Criterion | None = None
     mask: Mask | None = None
+    #: Is called when the model turns out to change its input in place.
+    on_changed_input: Callable[[], None] | None = None
 
     def output(self, batch: Any) -> Any:
+        given = self._copied(batch if self.forward is not None else inputs_of(batch))
+        dense = [tensor for tensor in tensors_in(given) if tensor.layout == torch.strided]
+        versions = [TensorVersion(tensor) for tensor in dense if not tensor.is_inference()]
         if self.forward is not None:
-            return self.forward(self._moved(batch))
-        inputs = self._moved(_inputs(batch))
-        return self.model(**inputs) if isinstance(inputs, Mapping) else self.model(inputs)
+            output = self.forward(given)
+        else:
+            output = self.model(**given) if isinstance(given, Mapping) else self.model(given)
+        if self.on_changed_input and not all(map(TensorVersion.matches, versions, dense)):
+            self.on_changed_input()
+        return output
 
     def loss(self, batch: Any) -> Tensor:
         targets = self.targets(batch)
@@ -44,7 +55,7 @@ class BatchRunner:
             raise InputError(
                 "This method needs labels. Pass (x, y) batches, or dicts with 'labels'."
             )
-        return self._moved(targets)
+        return self._copied(targets)
 
     def loss_of(self, output: Any, targets: Any) -> Tensor:
         """Use ``criterion`` if there is one, or else the output's own loss or cross-entropy."""
@@ -52,7 +63,15 @@ class BatchRunner:
             return self.criterion(output, targets)
         if isinstance(output, Mapping) and output.get("loss") is not None:
             return output["loss"]
-        return nn.functional.cross_entropy(logits_of(output), targets)
+        logits = logits_of(output)
+        try:
+            return nn.functional.cross_entropy(logits, targets)
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            raise InputError(
+                f"Cross-entropy cannot compare the model's output with the labels ({error}). The "
+                "labels must be a batch's second item, or its entry 'labels'. For another loss, "
+                "pass criterion=."
+            ) from error
 
     def real_tokens(self, batch: Any) -> Tensor | None:
         """Return a mask that is false at padding, from ``mask`` or the ``attention_mask``."""
@@ -63,20 +82,26 @@ class BatchRunner:
                     "mask should return a [batch, tokens] tensor, true at real tokens."
                 )
             return None if mask is None else mask != 0
-        inputs, config = _inputs(batch), getattr(unwrapped(self.model), "config", None)
+        inputs, config = inputs_of(batch), getattr(unwrapped(self.model), "config", None)
         # An encoder's mask may fit the decoder's tokens by chance.
         if not isinstance(inputs, Mapping) or getattr(config, "is_encoder_decoder", False):
             return None
         mask = None if "decoder_input_ids" in inputs else inputs.get("attention_mask")
         return mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
-    def _moved(self, value: Any) -> Any:
+    def _copied(self, value: Any) -> Any:
         device = next(self.model.parameters()).device
-        return map_tensors(lambda tensor: tensor.to(device), value)
+
+        def copied(each: Tensor | PackedSequence) -> Any:
+            if isinstance(each, PackedSequence):  # its batch sizes must stay on the CPU
+                return map_tensors(Tensor.clone, each.to(device=device))
+            return each.to(device, copy=True)
+
+        return map_leaves(copied, value, Tensor | PackedSequence)
 
 
 def check_iterable(batches: Any) -> None:
-    if isinstance(batches, Tensor | Mapping):
+    if isinstance(batches, Tensor | Mapping | PackedSequence):
         raise InputError("This is one batch, not an iterable of batches. Wrap it in a list.")
 
 
@@ -84,13 +109,6 @@ def nothing_arrived() -> InputError:
     return InputError(
         "No example reached the model. Is the loader empty, or an iterator that has been used up?"
     )
-
-
-def without_labels(batches: Iterable[Any]) -> Iterator[Any]:
-    # Starting a DataLoader draws from the global random generator. Unlike `map`, a generator
-    # function puts that off until the caller has saved the random state.
-    for batch in batches:
-        yield _inputs(batch)
 
 
 def logits_of(output: Any) -> Tensor:
@@ -106,12 +124,16 @@ def logits_of(output: Any) -> Tensor:
     return logits
 
 
-def _inputs(batch: Any) -> Any:
-    return batch[0] if isinstance(batch, list | tuple) else batch
+def inputs_of(batch: Any) -> Any:
+    return batch[0] if _has_items(batch) else batch
 
 
 def targets_of(batch: Any) -> Any:
     """Return a tuple's second item or a dict's ``labels``, or ``None`` if the batch has neither."""
-    if isinstance(batch, list | tuple) and len(batch) > 1:
-        return batch[1]
+    if _has_items(batch):
+        return batch[1] if len(batch) > 1 else None
     return batch.get("labels") if isinstance(batch, Mapping) else None
+
+
+def _has_items(batch: Any) -> bool:
+    return isinstance(batch, list | tuple) and not isinstance(batch, PackedSequence)

@@ -4,16 +4,21 @@ Each example is given a random key, and those with the lowest keys are kept. A s
 an indexed data set therefore give the same sample.
 """
 
+from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
+from avalanche_sd.engine.batches.runner import inputs_of, targets_of
 from avalanche_sd.errors import InputError
 from avalanche_sd.utils.nested import map_leaves, map_tensors, tensors_in
 
@@ -39,9 +44,12 @@ class TaskData:
     count: int | None = None
     #: Samples with different numbers are independent.
     draw: int = 0
+    #: Whether a sample must consist of whole batches, because the model may be sequence-first.
+    whole_batches: bool = False
 
     def __iter__(self) -> Iterator[Any]:
-        return sample(self.source, self.count, self.random(self.draw), self.rank, self.ranks)
+        random = self.random(self.draw)
+        return sample(self.source, self.count, random, self.rank, self.ranks, self.whole_batches)
 
     def random(self, draw: int) -> np.random.Generator:
         """Return a generator that depends only on the seed and on the number ``draw``."""
@@ -54,6 +62,7 @@ def sample(
     random: np.random.Generator,
     rank: int = 0,
     ranks: int = 1,
+    whole_batches: bool = False,
 ) -> Iterator[Any]:
     """Yield batches with ``count`` examples in all, drawn uniformly from ``source``.
 
@@ -68,7 +77,47 @@ def sample(
         yield from source
     else:
         share = len(range(rank, count, ranks))
-        yield from _sample_stream(source, share, random.spawn(rank)[-1] if rank else random)
+        random, rest = random.spawn(rank)[-1] if rank else random, iter(source)
+        first = list(islice(rest, 1))
+        can_split = not whole_batches and all(map(_has_a_row_for_each_example, first))
+        draw = _sample_stream if can_split else _sample_batches
+        yield from draw(chain(first, rest), share, random)
+
+
+def has_sequence_first_layers(model: nn.Module) -> bool:
+    """Return whether a recurrent or attention layer takes the examples along its second axis."""
+    return any(getattr(module, "batch_first", True) is False for module in model.modules())
+
+
+def _has_a_row_for_each_example(batch: Any) -> bool:
+    """Return false for packed sequences, graphs and any other batch that cannot be cut by rows."""
+    packed: list[PackedSequence] = []
+    map_leaves(packed.append, batch, PackedSequence)
+    tensors = [tensor for tensor in tensors_in(batch) if tensor.ndim]
+    if packed or not tensors or any(tensor.layout != torch.strided for tensor in tensors):
+        return False
+    # A square matrix beside other inputs may be an adjacency matrix or an attention mask.
+    inputs = list(tensors_in(inputs_of(batch)))
+    is_pairwise = any(each.shape == (len(tensors[0]),) * 2 for each in inputs[1:])
+    return len({len(tensor) for tensor in tensors}) == 1 and not is_pairwise
+
+
+def _sample_batches(
+    source: Iterable[Any], count: int, random: np.random.Generator
+) -> Iterator[Any]:
+    """Draw the fewest whole batches that hold ``count`` examples, in one pass.
+
+    Examples are counted by a vector of labels. A batch without one counts as a single example.
+    """
+    kept: list[tuple[float, int, Any]] = []
+    for batch in source:
+        labels = targets_of(batch)
+        size = len(labels) if isinstance(labels, Tensor) and labels.ndim == 1 else 1
+        # The source may reuse its buffers, so the batch is copied.
+        insort(kept, (random.random(), size, map_tensors(Tensor.clone, batch)), key=itemgetter(0))
+        while kept and sum(size for _, size, _ in kept[:-1]) >= count:
+            kept.pop()
+    return (batch for _, _, batch in kept)
 
 
 @dataclass(frozen=True)

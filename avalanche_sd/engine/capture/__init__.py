@@ -12,7 +12,7 @@ from avalanche_sd.engine.capture.budget import Budget
 from avalanche_sd.engine.capture.observer import Observer, Use
 from avalanche_sd.engine.capture.padding import Padding, real_rows
 from avalanche_sd.engine.layers import Layer
-from avalanche_sd.errors import NumericalError
+from avalanche_sd.errors import InputError, NumericalError
 from avalanche_sd.maths.accumulator import CovarianceAccumulator
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.utils.distributed import Peers
@@ -88,11 +88,21 @@ class _Recorder:
         self.mask: Tensor | None = None
 
     def record(self, use: Use) -> Tensor:
+        if torch._C._functorch.is_functorch_wrapped_tensor(use.input):
+            raise InputError(
+                f"Layer {use.layer.name!r} runs inside vmap or another torch.func transform, where "
+                "its inputs cannot be recorded. Pass a forward that runs the batch directly."
+            )
         layer, input = use.layer, self._examples(use)
         if not input.numel():
             return use.input
         stream = self._streams[layer.name, use.group]
         shape, chunks, windows = layer.rows(input, *use.args, **use.kwargs)
+        if use.group is None and shape[0] != layer.groups:
+            raise InputError(
+                f"Layer {layer.name!r} has {layer.groups} group(s), but its weight is applied with "
+                f"{shape[0]}. Build the module with that number, or freeze it."
+            )
         room = shape[0], stream.count + shape[1], layer.size
         self._budget.claim(layer.name, use.group, room, input.device)
         # Use the windowed sum only from `size` rows on. Below that, storing the rows is cheaper.
@@ -119,7 +129,7 @@ class _Recorder:
 
     def _examples(self, use: Use) -> Tensor:
         """Return the input without padding tokens, averaged over the batch if so configured."""
-        input, real = use.input.detach(), None
+        input, real = use.input.detach().to_dense(), None
         if self.mask is not None and use.layer.takes_tokens:
             real = real_rows(self.mask, input)
         # An input with fewer axes than the weight is unbatched, so there is nothing to average.

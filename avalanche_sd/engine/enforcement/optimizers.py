@@ -1,12 +1,11 @@
 """Inspects optimizers, to decide how their steps can be projected."""
 
-import warnings
 from typing import Any
 
 from torch import nn
 from torch.optim import LBFGS, SGD, Optimizer
 
-from avalanche_sd.errors import InputError, ProjectionWarning
+from avalanche_sd.errors import InputError
 
 Group = dict[str, Any]
 _PASS_THROUGH = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
@@ -21,14 +20,6 @@ def innermost(optimizer: Any, model: nn.Module) -> Optimizer:
     kind, inside = type(optimizer), getattr(optimizer, "__dict__", {}).values()
     inner = next((value for value in inside if isinstance(value, Optimizer)), None)
     if inner is not None and not kind.__module__.startswith("torch."):
-        if not kind.__module__.startswith(_PASS_THROUGH):
-            warnings.warn(
-                f"Only the steps of the {type(inner).__name__} inside {kind.__name__} are "
-                "projected. If the wrapper keeps weights of its own, as Lookahead does, build it "
-                "anew after each remember. Attach the inner one to confirm that.",
-                ProjectionWarning,
-                stacklevel=3,
-            )
         return innermost(inner, model)
     if not (isinstance(optimizer, Optimizer) and getattr(kind.step, "hooked", False)):
         raise InputError(
@@ -66,3 +57,15 @@ def steps_along_gradient(optimizer: Optimizer, groups: list[Group]) -> bool:
         and groups[0] is groups[-1]
         and not (groups[0]["momentum"] or groups[0]["weight_decay"])
     )
+
+
+def may_write_weights(wrapper: Any) -> bool:
+    """Return whether a wrapper may do more than pass its step on to the optimizer inside."""
+    return not type(wrapper).__module__.startswith(_PASS_THROUGH)
+
+
+def restart_lbfgs(optimizer: Optimizer) -> None:
+    """Make L-BFGS forget its history, and the number of its parameters."""
+    if isinstance(optimizer, LBFGS):
+        optimizer.state.clear()
+        vars(optimizer)["_numel_cache"] = None

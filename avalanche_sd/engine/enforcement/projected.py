@@ -10,6 +10,7 @@ from avalanche_sd.engine.enforcement.graph import Product
 from avalanche_sd.engine.enforcement.input_side import InputSide
 from avalanche_sd.engine.enforcement.tensor_version import TensorVersion
 from avalanche_sd.engine.layers import Layer
+from avalanche_sd.engine.layers.support import check_precision
 from avalanche_sd.maths.constraint import Constraint, Operator
 
 
@@ -29,6 +30,7 @@ class ProjectedLayer:
         self._operators: dict[tuple[torch.device, torch.dtype, bool, bool], Operator] = {}
         self._projected: list[TensorVersion] = []
         self._before_step: list[tuple[Tensor, Tensor]] = []
+        self._after_step: list[TensorVersion] = []
         self._is_exact = all(each.is_hard and each.gain == 1 for each in constraints)
         #: For each parameter, the part of its last update that was lost to floating-point rounding.
         self._rounding_residual: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
@@ -66,6 +68,8 @@ class ProjectedLayer:
     def watch_step(self, moving: list[Tensor]) -> None:
         """Copy the parameters' values before the optimizer's step, for ``finish_step``."""
         self._before_step = [(parameter, parameter.clone()) for parameter in moving]
+        if moving and not all(map(TensorVersion.matches, self._after_step, moving)):
+            self._rounding_residual.clear()  # it belongs to other weights, as after a rollback
 
     def finish_step(self) -> None:
         """Replace the change since ``watch_step``, if that was called, by its constrained form."""
@@ -76,6 +80,7 @@ class ProjectedLayer:
             steps = self._apply(operator, [parameter - old for parameter, old in pairs])
             for (parameter, old), step in zip(pairs, steps, strict=True):
                 self._take(step, parameter, old)
+            self._after_step = [TensorVersion(parameter) for parameter, _ in pairs]
 
     def discard_rounding_residuals(self) -> None:
         self._rounding_residual.clear()
@@ -102,6 +107,7 @@ class ProjectedLayer:
         device, dtype = moving[0].device, torch.promote_types(moving[0].dtype, torch.float32)
         bias_is_frozen = len(moving) < len(self.layer.parameters)
         key = device, dtype, bias_is_frozen, whole
+        check_precision(self.layer.name, moving[0])  # the model may have been cast since attach
         if key not in self._operators:
             constraints = self._constraints
             if bias_is_frozen:

@@ -7,16 +7,23 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from avalanche_sd.engine.enforcement import unattached
 from avalanche_sd.engine.enforcement.adapters import project_zero_init_lora
 from avalanche_sd.engine.enforcement.buffers import FrozenBuffers
 from avalanche_sd.engine.enforcement.drift import DriftCheckTimer
 from avalanche_sd.engine.enforcement.graph import sole_products
 from avalanche_sd.engine.enforcement.hooks import LocalHook
-from avalanche_sd.engine.enforcement.optimizers import Group, is_predictable, steps_along_gradient
+from avalanche_sd.engine.enforcement.optimizers import (
+    Group,
+    is_predictable,
+    may_write_weights,
+    steps_along_gradient,
+)
 from avalanche_sd.engine.enforcement.projected import ProjectedLayer
+from avalanche_sd.engine.enforcement.wrappers import WrapperCheck
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.engine.layers.adapters import adapters_in
 from avalanche_sd.errors import InputError, ProjectionWarning, abridge
@@ -34,7 +41,7 @@ class StepHooks:
     Args:
         check_drift: Is called now and then, to look for changes made outside the optimizers.
         on_step: Is called first in each step of an attached optimizer.
-        after_step: Is called last in each such step.
+        check_calls: Is called in each such step, as soon as its forward pass is sure to have run.
     """
 
     def __init__(
@@ -42,10 +49,11 @@ class StepHooks:
         model: nn.Module,
         check_drift: Callable[[], None],
         on_step: Callable[[], None],
-        after_step: Callable[[], None],
+        check_calls: Callable[[], None],
     ) -> None:
         self._model, self._drift_timer = model, DriftCheckTimer(check_drift)
-        self._on_step, self._after_each_step = on_step, after_step
+        self._on_step, self._check_calls = on_step, check_calls
+        self._wrappers: list[WrapperCheck] = []
         #: Held parameters with ``requires_grad=False``. If one is unfrozen, the user is warned.
         self._frozen: dict[str, Tensor] = {}
         self._idle_biases: set[str] = set()
@@ -75,15 +83,28 @@ class StepHooks:
         self._constraints, self._held_names, self._is_stepping = constraints, held, False
         self._hook_model()
 
-    def attach(self, optimizer: Optimizer) -> None:
+    def attach(self, optimizer: Optimizer, outer: Any) -> None:
+        """Hook an optimizer. ``outer`` is the wrapper around it, or the optimizer itself."""
         if optimizer not in self._optimizer_hooks:
             self._optimizer_hooks[optimizer] = [
                 optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)),
                 optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
             ]
+        unattached.attached.update([optimizer, outer])
+        is_new = all(check.wrapper is not outer for check in self._wrappers)
+        if outer is not optimizer and is_new and may_write_weights(outer):
+            self._wrappers.append(WrapperCheck(outer, optimizer))
+
+    def mark_wrappers_stale(self) -> None:
+        for check in self._wrappers:
+            check.is_stale = True
 
     def remove(self) -> None:
         self.enforce({}, ())
+        for check in self._wrappers:
+            check.remove()
+        for optimizer in (*self.optimizers, *(check.wrapper for check in self._wrappers)):
+            unattached.attached.discard(optimizer)
         for handles in self._optimizer_hooks.values():
             for handle in handles:
                 handle.remove()
@@ -130,6 +151,9 @@ class StepHooks:
         for projected, moving in self._moving(optimizer, groups):
             if steps_along_gradient(optimizer, [groups[id(parameter)] for parameter in moving]):
                 projected.project_gradient(moving, final)
+            elif isinstance(optimizer, LBFGS) and all(each.grad is not None for each in moving):
+                # Its line search must try only points that the projected step can reach.
+                projected.project_gradient(moving, final=False)
 
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -138,6 +162,7 @@ class StepHooks:
         self._drift_timer.before_step()
         closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
+            self._check_calls()
             self._prepare(optimizer)
             return None
         calls = 0
@@ -149,6 +174,7 @@ class StepHooks:
         def projecting_closure() -> Any:
             nonlocal calls
             loss, calls = closure(), calls + 1
+            self._check_calls()
             if calls == 1:
                 self._prepare(optimizer)
             else:
@@ -176,7 +202,6 @@ class StepHooks:
         if not is_predictable(optimizer):
             self._watch(optimizer)
         self._drift_timer.after_step()
-        self._after_each_step()
 
     def _watch(self, optimizer: Optimizer) -> None:
         groups = self._groups(optimizer)

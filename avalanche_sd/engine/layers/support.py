@@ -35,3 +35,13 @@ def check_initialised(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise InputError(f"{name!r} is lazy and has no shape yet. Run the model once first.")
+
+
+def check_precision(layer: str, weight: torch.Tensor) -> None:
+    """Raise ``InputError`` if rounding the weight after a step would undo the projection."""
+    if weight.dtype.itemsize < 4:
+        raise InputError(
+            f"The weight of layer {layer!r} is stored in half precision ({weight.dtype}), whose "
+            "rounding undoes the projection. Keep trainable weights in float32 and use autocast, "
+            "or freeze the layer."
+        )

@@ -36,8 +36,12 @@ class Scaling(Extension):
     resumes_within_a_task: ClassVar[bool] = True
 
     def begin_task(self, task: Task) -> None:
-        """Choose the trust regions. A task that comes again goes on with those that it has."""
-        if "offsets" in task.scratch:
+        """Choose the trust regions, and add their matrices to the model.
+
+        A task that has been remembered keeps its matrices frozen when it comes again, since its
+        remembered outputs depend on them.
+        """
+        if "offsets" in task.scratch or task.label in task.state.labels:
             return
         offsets = task.stored[task.label] if task.label in task.stored else _choose(task)
         training: Offsets = {name: {} for name in offsets}
