@@ -4,32 +4,42 @@ Avalanche's own checkpoints pickle the whole strategy. That fails on a fresh ins
 one runs code from it. These hold only tensors and plain data.
 """
 
+import json
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
+from avalanche.models import DynamicModule
 from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.plugins.clock import Clock
 from avalanche.training.templates import SupervisedTemplate
 from avalanche.training.templates.base_sgd import PeriodicEval
+from torch import nn
 
-from avalanche_sd.errors import InputError, ProjectionWarning, abridge
+from avalanche_sd.errors import InputError, abridge
 from avalanche_sd.metrics import AccuracyMatrix
+from avalanche_sd.plugins import other_state
 from avalanche_sd.plugins.projection import ProjectionPlugin, plugin_of
+from avalanche_sd.streams.fingerprint import fingerprint
 from avalanche_sd.utils import atomic_files, training_state
+from avalanche_sd.utils.eval_mode import evaluating
 from avalanche_sd.utils.module_tree import unwrapped
 
 __all__ = ["load_checkpoint", "save_checkpoint"]
 
 FORMAT = 1
 Location = str | os.PathLike[str]
+#: The stream that ``load_checkpoint`` was last given for each strategy.
+_streams: WeakKeyDictionary[SupervisedTemplate, Any] = WeakKeyDictionary()
 
 
 def save_checkpoint(strategy: SupervisedTemplate, path: Location) -> None:
-    """Store the weights, optimizer, projector, clock, generators and ``AccuracyMatrix``.
+    """Store all that the strategy's further training depends on, or refuse if that cannot be done.
 
     Call it after ``train`` has returned. The file is replaced whole or not at all.
     """
@@ -39,20 +49,17 @@ def save_checkpoint(strategy: SupervisedTemplate, path: Location) -> None:
             "The projector has yet to remember the last experiences, and a checkpoint holds no "
             "examples. Save right after the bases are rebuilt."
         )
-    if unsaved := [type(each).__name__ for each in strategy.plugins if not _is_covered(each)]:
-        warnings.warn(
-            f"The checkpoint holds no state of {abridge(unsaved)}. If that has any, save it "
-            "yourself.",
-            ProjectionWarning,
-            stacklevel=2,
-        )
     state = {
         "model": unwrapped(strategy.model).state_dict(),
         "optimizer": training_state.optimizer_state(strategy.optimizer, strategy.model),
         "projector": plugin.projector.state_dict() if plugin else None,
+        "others": _states_of_others(strategy),
+        "settings": _settings(strategy),
+        "data": _fingerprint(_streams.get(strategy), strategy.clock.train_exp_counter),
         "clock": dict(vars(strategy.clock)),
         "generators": training_state.generator_states(strategy.device),
         "accuracy": [matrix.result() for matrix in _matrices(strategy)],
+        "trained": [matrix.trained for matrix in _matrices(strategy)],
     }
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     atomic_files.save(Path(path), state, FORMAT)
@@ -64,6 +71,7 @@ def load_checkpoint(strategy: SupervisedTemplate, path: Location, stream: Iterab
     ``stream`` is the training stream, by which heads are grown again. Returns how many of its
     experiences are done: 0 if there is no such file yet.
     """
+    _streams[strategy] = stream
     if not Path(path).exists():
         return 0
     state = atomic_files.load(Path(path), FORMAT, "Load another copy, or delete it to start again.")
@@ -72,15 +80,23 @@ def load_checkpoint(strategy: SupervisedTemplate, path: Location, stream: Iterab
         done = state["clock"]["train_exp_counter"]
         if (plugin is None) != (state["projector"] is None):
             raise ValueError("only one of the two has a projector")
-        grow_heads(strategy, islice(stream, done))
+        _check_same_experiment(strategy, state, _fingerprint(stream, done))
+        experiences = iter(stream)
+        grow_heads(strategy, islice(experiences, done))
+        _grow_as_evaluation_did(strategy, experiences, state["model"])
         if plugin is not None:
             plugin.projector.model = strategy.model
             plugin.projector.load_state_dict(state["projector"])
         unwrapped(strategy.model).load_state_dict(state["model"])
         training_state.restore_optimizer(strategy.optimizer, strategy.model, state["optimizer"])
         vars(strategy.clock).update({key: state["clock"][key] for key in vars(strategy.clock)})
-        for matrix, rows in zip(_matrices(strategy), state["accuracy"], strict=False):
-            matrix.restore(rows)
+        for name, owner in _others(strategy).items() if "others" in state else ():
+            other_state.restore(owner, state["others"][name], strategy.device)
+        orders = state.get("trained") or [None] * len(state["accuracy"])
+        for matrix, rows, order in zip(
+            _matrices(strategy), state["accuracy"], orders, strict=False
+        ):
+            matrix.restore(rows, order)
         training_state.restore_generators(state["generators"], strategy.device)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(
@@ -100,6 +116,93 @@ def grow_heads(strategy: SupervisedTemplate, experiences: Iterable[Any]) -> None
     for strategy.experience in experiences:
         strategy.check_model_and_optimizer()
     strategy.experience = None
+
+
+def _grow_as_evaluation_did(
+    strategy: SupervisedTemplate, later: Iterable[Any], saved: dict[str, Any]
+) -> None:
+    """Add the heads and classes that the saved model got when later tasks were evaluated."""
+
+    def shapes(state: dict[str, Any]) -> dict[str, Any]:
+        return {name: getattr(value, "shape", None) for name, value in state.items()}
+
+    model = unwrapped(strategy.model)
+    with evaluating(model):
+        for strategy.experience in (
+            later if any(isinstance(each, DynamicModule) for each in model.modules()) else ()
+        ):
+            if shapes(model.state_dict()) == shapes(saved):
+                break
+            strategy.model_adaptation()
+    strategy.experience = None
+
+
+def _others(strategy: SupervisedTemplate) -> dict[str, Any]:
+    """Return the strategy and its plugins that are not stored by name, each under a stable key."""
+    others: dict[str, Any] = {"strategy": strategy}
+    for plugin in strategy.plugins:
+        if not _is_covered(plugin):
+            others[f"{len(others)} {type(plugin).__name__}"] = plugin
+    return others
+
+
+def _states_of_others(strategy: SupervisedTemplate) -> dict[str, Any]:
+    plugin = plugin_of(strategy)
+    parts = [strategy, strategy.model, strategy.optimizer, plugin and plugin.projector]
+    shared = {id(each) for each in (*parts, *strategy.plugins) if each is not None}
+    # Avalanche's own attributes are settings, or are set anew for each experience.
+    with warnings.catch_warnings(action="ignore"):
+        model = nn.Identity()
+        stock = vars(SupervisedTemplate(model=model, optimizer=strategy.optimizer, evaluator=None))
+    return {
+        name: other_state.state_of(
+            owner, type(owner).__name__, shared, skip=stock if owner is strategy else ()
+        )
+        for name, owner in _others(strategy).items()
+    }
+
+
+def _settings(strategy: SupervisedTemplate) -> dict[str, str]:
+    """Return the settings that a resumed run must share with the saved one, as text."""
+    plugin, optimizer = plugin_of(strategy), strategy.optimizer
+    speed_only = ("foreach", "fused", "capturable")
+    settings = {
+        "optimizer": type(optimizer).__name__,
+        **{key: value for key, value in optimizer.defaults.items() if key not in speed_only},
+        "train_mb_size": strategy.train_mb_size,
+        "train_epochs": strategy.train_epochs,
+        "plugins": list(_others(strategy))[1:],
+        **(plugin.projector.settings() if plugin else {}),
+    }
+    return {key: json.dumps(value, default=_number) for key, value in settings.items()}
+
+
+def _number(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+
+def _fingerprint(stream: Any, done: int) -> str | None:
+    """Return that of the trained experiences, if the stream can be read without using it up."""
+    if not isinstance(stream, Sized):
+        return None
+    with torch.random.fork_rng(devices=[]):
+        return fingerprint(islice(stream, done))  # type: ignore[call-overload]
+
+
+def _check_same_experiment(
+    strategy: SupervisedTemplate, state: dict[str, Any], data: str | None
+) -> None:
+    """Compare what the checkpoint has recorded. Older ones have no such record."""
+    saved, now = state.get("settings", {}), _settings(strategy)
+    changes = [
+        f"{key} was {value} and is {now[key]}"
+        for key, value in saved.items()
+        if now.get(key, value) != value
+    ]
+    if data and state.get("data") not in (None, data):
+        changes.append("the stream has other data")
+    if changes:
+        raise ValueError(f"{abridge(changes)}.")
 
 
 def _matrices(strategy: SupervisedTemplate) -> list[AccuracyMatrix]:

@@ -35,7 +35,7 @@ EXPLOSION = 1000
 
 class Score(NamedTuple):
     loss: float
-    #: In percent.
+    #: In percent, or NaN if the targets are not class labels.
     accuracy: float
 
 
@@ -108,7 +108,9 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
             loss, accuracy = Peers(strategy.model).broadcast(0, tuple(validate(strategy, dataset)))
             if not math.isfinite(loss):
                 raise _divergence(strategy, f"the validation loss is {loss}")
-            values |= {"validation/loss": loss, "validation/accuracy": accuracy}
+            values["validation/loss"] = loss
+            if not math.isnan(accuracy):
+                values["validation/accuracy"] = accuracy
             if self._rate.observe(loss) and self._schedule.keep == "best":
                 self._best_weights = map_tensors(Tensor.clone, strategy.model.state_dict())
         for name, value in values.items():
@@ -190,6 +192,14 @@ def validate(strategy: SupervisedTemplate, dataset: Any) -> Score:
             strategy._unpack_minibatch()
             strategy.mb_output = strategy.forward()
             loss = loss + strategy.criterion() * len(strategy.mb_y)
-            hits = hits + (strategy.mb_output.argmax(1) == strategy.mb_y).sum()
+            hits = hits + _hits(strategy.mb_output, strategy.mb_y)
     strategy.mbatch, strategy.mb_output = training_state
     return Score(float(loss) / len(dataset), 100 * float(hits) / len(dataset))
+
+
+def _hits(output: Any, targets: Tensor) -> Tensor | float:
+    """Return the number of right predictions, or NaN if this is no classification."""
+    has_classes = isinstance(output, Tensor) and output.ndim == 2 and output.shape[1] > 1
+    if not has_classes or targets.is_floating_point() or targets.shape != output.shape[:1]:
+        return math.nan
+    return (output.argmax(1) == targets).sum()

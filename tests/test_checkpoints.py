@@ -1,9 +1,10 @@
 """A strategy that is saved and loaded between experiences goes on as if nothing had happened."""
 
+import numpy as np
 import pytest
 import torch
-from avalanche.training import EWC, Naive
-from avalanche.training.plugins import EvaluationPlugin
+from avalanche.training import Cumulative, LwF, Naive, Replay
+from avalanche.training.plugins import EvaluationPlugin, EWCPlugin, LRSchedulerPlugin
 from torch.optim import AdamW
 
 from avalanche_sd import (
@@ -11,11 +12,13 @@ from avalanche_sd import (
     TRGPSD,
     AdNS,
     InputError,
-    ProjectionWarning,
+    SpaceDecoupling,
     load_checkpoint,
     save_checkpoint,
 )
 from avalanche_sd.metrics import AccuracyMatrix
+from avalanche_sd.models import MLP
+from avalanche_sd.streams import permuted_digits
 from helpers import assert_equal_weights, build, small_mlp
 from test_scenarios import MultiHead, online, stream
 
@@ -48,8 +51,16 @@ def test_it_goes_on_bit_for_bit_with_grown_heads_and_adams_moments(kind, tmp_pat
 
 
 def test_what_it_cannot_hold_is_named(tmp_path):
-    with pytest.warns(ProjectionWarning, match="no state of EWCPlugin"):
-        save_checkpoint(fresh(EWC, ewc_lambda=1.0), tmp_path / "ewc.pt")
+    for kind, options, path in [
+        (Replay, {"mem_size": 4}, r"ReplayPlugin\.storage_policy"),
+        (Cumulative, {}, r"Cumulative\.dataset"),
+        (LwF, {"alpha": 1, "temperature": 2}, r"LwFPlugin\.lwf\.prev_model"),
+    ]:
+        strategy = fresh(kind, **options)
+        strategy.train(stream(True, True)[0])
+        with pytest.raises(InputError, match=f"cannot hold {path}.*state_dict"):
+            save_checkpoint(strategy, tmp_path / "other.pt")
+    assert not list(tmp_path.iterdir())
     strategy = fresh(GPM)
     strategy.train(online(stream(True, True), 2, True)[0])
     with pytest.raises(InputError, match="yet to remember"):
@@ -65,3 +76,81 @@ def test_another_strategy_is_refused(other, tmp_path):
     save_checkpoint(strategy, tmp_path / "gpm.pt")
     with pytest.raises(InputError, match=r"gpm\.pt does not fit this strategy"):
         load_checkpoint(other(), tmp_path / "gpm.pt", tasks)
+
+
+@pytest.mark.parametrize("kind", [Naive, TRGPSD])
+def test_heads_that_evaluation_has_grown_are_grown_again(kind, tmp_path):
+    tasks, whole, resumed = stream(True, True), fresh(kind), fresh(kind, seed=1)
+    whole.train(tasks[0])
+    whole.eval(tasks)
+    save_checkpoint(whole, tmp_path / "strategy.pt")
+    whole.train(tasks[1:])
+    assert load_checkpoint(resumed, tmp_path / "strategy.pt", tasks) == 1
+    resumed.train(tasks[1:])
+    assert_equal_weights(resumed.model, whole.model)
+
+
+def test_numpy_scalars_as_settings_load_again(tmp_path):
+    strategy, resumed, tasks = fresh(GPM), fresh(GPM), stream(True, True)
+    strategy.optimizer.param_groups[0] |= {"lr": np.float64(0.5), "betas": (np.float32(0.5), 0.9)}
+    strategy.train(tasks[0])
+    save_checkpoint(strategy, tmp_path / "strategy.pt")
+    load_checkpoint(resumed, tmp_path / "strategy.pt", tasks)
+    assert resumed.optimizer.param_groups[0]["betas"] == (0.5, 0.9)
+
+
+class Annealing(TRGPSD):
+    """A strategy with state of its own."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.factor = torch.ones(())
+
+    def criterion(self):
+        self.factor = self.factor * 0.99 if self.is_training else self.factor
+        return self.factor * super().criterion()
+
+
+def test_the_state_of_other_plugins_and_of_the_strategy_goes_on(tmp_path):
+    def make():
+        torch.manual_seed(0)
+        optimizer = torch.optim.SGD((model := MLP(256)).parameters(), lr=0.1)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        plugins = [EWCPlugin(50), LRSchedulerPlugin(scheduler, False, False)]
+        return build(Annealing, model, optimizer, plugins=plugins)
+
+    tasks, whole, resumed = permuted_digits(3, validation=0.9).train_stream, make(), make()
+    whole.train(tasks[0])
+    save_checkpoint(whole, tmp_path / "strategy.pt")
+    whole.train(tasks[1:])
+    load_checkpoint(resumed, tmp_path / "strategy.pt", tasks)
+    resumed.train(tasks[1:])
+    assert_equal_weights(resumed.model, whole.model)
+    assert resumed.factor == whole.factor < 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"lr": 0.2}, "lr was 0.1 and is 0.2"),
+        ({"threshold": 0.5}, "threshold was 0.97 and is 0.5"),
+        ({"decoupling": SpaceDecoupling(min_cosine=0.9)}, "decoupling was"),
+        ({"train_epochs": 2}, "train_epochs was 1 and is 2"),
+        ({"data": 1}, "the stream has other data"),
+    ],
+)
+def test_other_settings_or_data_are_refused_before_anything_is_loaded(change, message, tmp_path):
+    def start(lr=0.1, data=0, **options):
+        optimizer = torch.optim.SGD((model := MLP(256)).parameters(), lr=lr)
+        tasks = permuted_digits(2, validation=0.9, seed=data).train_stream
+        return build(TRGPSD, model, optimizer, **options), tmp_path / "strategy.pt", tasks
+
+    strategy, file, tasks = start()
+    assert load_checkpoint(strategy, file, tasks) == 0
+    strategy.train(tasks[0])
+    save_checkpoint(strategy, file)
+    assert load_checkpoint(*start()) == 1
+    other = start(**change)
+    with pytest.raises(InputError, match=message):
+        load_checkpoint(*other)
+    assert other[0].projector.tasks == 0

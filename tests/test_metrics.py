@@ -1,6 +1,8 @@
 from statistics import fmean
 
 import pytest
+import torch
+from avalanche.benchmarks import split_online_stream
 from avalanche.evaluation.metrics import accuracy_metrics, bwt_metrics
 from avalanche.logging import TensorboardLogger
 from avalanche.training import Naive
@@ -82,3 +84,28 @@ def test_every_space_of_every_layer_reaches_tensorboard(digits, tmp_path):
 
 def test_a_baseline_publishes_no_dimensions(digits):
     assert strategy_with(Naive, SubspaceDimensions()).train(digits.train_stream[0]) == {}
+
+
+@pytest.mark.parametrize("online", [False, True])
+@pytest.mark.parametrize("order", [[2, 1, 0], [1, 2], [0, 0, 1, 1], [0, 1, 2, 0]])
+def test_the_matrix_follows_the_tasks_that_were_trained(order, online, digits):
+    matrix, learned = AccuracyMatrix(), {}
+    strategy = strategy_with(Naive, matrix, eval_mb_size=400)
+
+    def accuracy(task):
+        x, y, _ = digits.test_stream[task].dataset.examples.batch(torch.arange(360), False)
+        return 100 * (strategy.model(x).argmax(1) == y).double().mean().item()
+
+    for task in order:
+        stream = [digits.train_stream[task]]
+        strategy.train(split_online_stream(stream, 700) if online else stream)
+        strategy.eval(digits.test_stream)
+        learned[task] = accuracy(task)
+    assert matrix.acc == pytest.approx(fmean(map(accuracy, learned)))
+    others = learned.keys() - {order[-1]}
+    assert matrix.bwt == pytest.approx(fmean(accuracy(task) - learned[task] for task in others))
+    assert matrix.result()[-1] == pytest.approx(list(map(accuracy, learned)))
+
+    restored = AccuracyMatrix()
+    restored.restore(matrix.result(), matrix.trained)
+    assert (restored.acc, restored.bwt) == (matrix.acc, matrix.bwt)

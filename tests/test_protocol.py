@@ -1,7 +1,10 @@
 import pytest
 import torch
+from avalanche.benchmarks import benchmark_from_datasets
+from avalanche.benchmarks.utils import DataAttribute, make_avalanche_dataset
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
+from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from avalanche_sd import InputError, NumericalError, protocol
@@ -90,3 +93,22 @@ def test_divergence_stops_training(digits, rate):
 def test_missing_validation_data_is_refused(settings):
     with pytest.raises(InputError, match="valid_stream"):
         TrainingProtocol(**settings)
+
+
+@pytest.mark.parametrize("shape", [(3,), ()])
+def test_regression_is_validated_by_its_loss(shape):
+    inputs, targets = torch.randn(8, 20), torch.randn(8, *shape)
+    labels = DataAttribute([0] * 8, "targets_task_labels", use_in_getitem=True)
+    data = make_avalanche_dataset(list(zip(inputs, targets, strict=True)), data_attributes=[labels])
+    benchmark = benchmark_from_datasets(train=[data], valid=[data])
+    model = (
+        nn.Sequential(nn.Linear(20, 3)) if shape else nn.Sequential(nn.Linear(20, 1), nn.Flatten(0))
+    )
+    plugins = [TrainingProtocol(benchmark.valid_stream, keep="best")]
+    strategy = build(Naive, model, plugins=plugins, evaluator=EvaluationPlugin())
+    strategy._criterion = nn.MSELoss()
+    metrics = strategy.train(benchmark.train_stream)
+    assert metrics["validation/loss"] == pytest.approx(
+        (model(inputs) - targets).square().mean().item()
+    )
+    assert "validation/accuracy" not in metrics

@@ -1,5 +1,6 @@
 """The accuracy matrix, and from it the average accuracy (ACC) and backward transfer (BWT)."""
 
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
@@ -11,9 +12,10 @@ from avalanche.training.templates import SupervisedTemplate
 class AccuracyMatrix(PluginMetric):
     """Publishes ``accuracy/ACC``, ``accuracy/BWT`` and ``accuracy_by_task/<task>``, in percent.
 
-    To fill the matrix, evaluate on all tasks seen so far after training each one. Unlike
-    Avalanche's stream metrics, this metric gives every task the same weight, whatever its size.
-    It ignores other streams, and evaluations that run while a task is being trained.
+    To fill the matrix, evaluate on all tasks seen so far after training each one. A task is an
+    experience's position in its stream, and tasks may be trained in any order, in part, again, or
+    as an online stream. Unlike Avalanche's stream metrics, this metric gives every task the same
+    weight. It ignores other streams, and evaluations that run while a task is being trained.
 
     Args:
         stream: The name of the stream to watch.
@@ -26,52 +28,69 @@ class AccuracyMatrix(PluginMetric):
         self.reset()
 
     def reset(self) -> None:
-        #: The accuracies, indexed by the last task trained and then by the task evaluated.
-        self._cells: dict[int, dict[int, float]] = {}
-        self._last_task = -1
+        #: The task that was trained in each row. Training a task on without a break adds no row.
+        self.trained: list[int] = []
+        #: For each row, the accuracy on each task that has been evaluated since.
+        self._rows: list[dict[int, float]] = []
         self._is_training = False
         self._hits: Any = 0
         self._count = 0
 
     def result(self) -> list[list[float | None]]:
-        """Return the matrix. Row ``t`` holds the accuracy on tasks 0 to ``t`` after task ``t``.
+        """Return the matrix. Row ``t`` is taken after training the task ``trained[t]``.
 
-        An entry is ``None`` if that task was not evaluated at that point.
+        It holds the accuracy on each task so far, in the order in which they were first trained,
+        or ``None`` if that task was not evaluated at that point.
         """
-        return [self._row(task) for task in range(self._last_task + 1)]
+        return [
+            [row.get(task) for task in dict.fromkeys(self.trained[: number + 1])]
+            for number, row in enumerate(self._rows)
+        ]
 
     @property
     def acc(self) -> float | None:
-        """The mean accuracy after the latest task, or ``None`` until all tasks are evaluated."""
-        row: list[Any] = self._row(self._last_task)
-        return fmean(row) if row and None not in row else None
+        """The mean accuracy on the trained tasks, or ``None`` until all of them are evaluated."""
+        final: list[Any] = [self._rows[-1].get(task) for task in dict.fromkeys(self.trained)]
+        return fmean(final) if final and None not in final else None
 
     @property
     def bwt(self) -> float | None:
-        """Backward transfer: the mean change in accuracy on earlier tasks since each was trained.
+        """Backward transfer: the mean change on the other tasks since each was last trained.
 
         It is 0 after the first task, and ``None`` if an accuracy that it needs is missing.
         """
-        final: list[Any] = self._row(self._last_task)[:-1]
-        learned: list[Any] = [self._cells.get(task, {}).get(task) for task in range(len(final))]
-        if self.acc is None or None in learned:
+        if self.acc is None:
             return None
-        return fmean(final) - fmean(learned) if final else 0.0
+        pairs = zip(self.trained, self._rows, strict=True)
+        learned: dict[int, Any] = {task: row.get(task) for task, row in pairs}
+        del learned[self.trained[-1]]
+        if None in learned.values():
+            return None
+        final = [self._rows[-1][task] for task in learned]
+        return fmean(final) - fmean(learned.values()) if learned else 0.0
 
-    def restore(self, rows: list[list[float | None]]) -> None:
-        """Restore the matrix from an earlier ``result()``, to resume a run."""
+    def restore(self, rows: list[list[float | None]], trained: Sequence[int] | None = None) -> None:
+        """Go on from an earlier ``result()`` and ``trained``, which by default is 0, 1, 2, ..."""
         self.reset()
-        for self._last_task, row in enumerate(rows):
-            self._cells[self._last_task] = {
-                task: cell for task, cell in enumerate(row) if cell is not None
-            }
+        self.trained = list(range(len(rows)) if trained is None else trained)
+        tasks = list(dict.fromkeys(self.trained))
+        for row in rows:
+            cells = zip(tasks, row, strict=False)
+            self._rows.append({task: cell for task, cell in cells if cell is not None})
 
     def before_training_exp(self, strategy: SupervisedTemplate) -> None:
         self._is_training = True
 
     def after_training_exp(self, strategy: SupervisedTemplate) -> None:
         self._is_training = False
-        self._last_task += 1
+        # The small experiences of an online stream name the one that they were cut from.
+        whole = getattr(strategy.experience, "origin_experience", None) or strategy.experience
+        task = whole.logging().current_experience
+        if self.trained[-1:] == [task]:
+            self._rows[-1] = {}
+        else:
+            self.trained.append(task)
+            self._rows.append({})
 
     def before_eval_exp(self, strategy: SupervisedTemplate) -> None:
         self._hits, self._count = 0, 0
@@ -85,20 +104,16 @@ class AccuracyMatrix(PluginMetric):
         if self._is_training or not self._count or experience.origin_stream.name != self._stream:
             return []
         task, accuracy = experience.current_experience, 100 * int(self._hits) / self._count
-        row = self._cells.setdefault(self._last_task, {})
-        if task > self._last_task or row.get(task) == accuracy:
+        if task not in self.trained or self._rows[-1].get(task) == accuracy:
             return []
-        row[task] = accuracy
+        self._rows[-1][task] = accuracy
         values = {
             f"{self._prefix}_by_task/{task:02}": accuracy,
             f"{self._prefix}/ACC": self.acc,
             f"{self._prefix}/BWT": self.bwt,
         }
         return [
-            MetricValue(self, name, value, self._last_task + 1)
+            MetricValue(self, name, value, len(self._rows))
             for name, value in values.items()
             if value is not None
         ]
-
-    def _row(self, trained: int) -> list[float | None]:
-        return [self._cells.get(trained, {}).get(task) for task in range(trained + 1)]

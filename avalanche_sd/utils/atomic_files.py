@@ -6,9 +6,11 @@ import uuid
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import torch
 
 from avalanche_sd.errors import InputError
@@ -55,7 +57,8 @@ def write(path: Path, content: bytes, previous: Path | None = None) -> None:
 def save(path: Path, state: dict[str, Any], format: int, previous: Path | None = None) -> None:
     """Write ``state`` atomically with ``torch.save``, together with its format version."""
     content = io.BytesIO()
-    torch.save({"format": format, **state}, content)
+    # Loading refuses NumPy's scalars, which settings such as a learning rate often are.
+    torch.save(_without_numpy({"format": format, **state}), content)
     write(path, content.getvalue(), previous)
 
 
@@ -93,3 +96,14 @@ def check_format(path: Path, stored: dict[str, Any], known: int) -> dict[str, An
             "Upgrade avalanche-sd."
         )
     return stored
+
+
+def _without_numpy(value: Any) -> Any:
+    if isinstance(value, dict):
+        plain = copy(value)  # a module's state has its versions in an attribute
+        plain.clear()
+        plain.update({_without_numpy(key): _without_numpy(item) for key, item in value.items()})
+        return plain
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy, value))
+    return value.item() if isinstance(value, np.generic) else value
