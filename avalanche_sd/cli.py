@@ -58,7 +58,7 @@ def _compare(options: argparse.Namespace) -> None:
     from avalanche_sd.experiments.config.documents import parse_override
 
     # A list of methods or seeds takes in the overrides that follow it.
-    taken = [word for word in (*options.methods, *options.seeds) if "=" in word]
+    taken = [word for word in (*options.methods, *options.seeds) if _is_override(word)]
     methods, seeds = (
         _split(word for word in words if word not in taken)
         for words in (options.methods, options.seeds)
@@ -161,6 +161,11 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="where results go, and where runs resume from (default: under runs/)",
     )
+
+
+def _is_override(word: str) -> bool:
+    """Return whether a word is ``key=value``, and not a list of files with = in their names."""
+    return any("=" in part and not Path(part).is_file() for part in _split([word]))
 
 
 def _path(text: str) -> Path:

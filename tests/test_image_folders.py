@@ -287,3 +287,23 @@ def test_links_in_an_archive_are_followed_only_within_it(kind, inside, root, tmp
     assert_usual(tmp_path / "inside.tar")
     with pytest.raises(InputError, match=r"05\.png is a link to .*no file in the archive"):
         load(tmp_path / "outside.tar")
+
+
+@pytest.mark.parametrize("suffix", [".jp2", ".xyz", ""])
+@pytest.mark.parametrize("split", [False, True])
+def test_a_class_without_readable_images_is_refused(split, suffix, root, tmp_path):
+    if split:
+        root = write(tmp_path / "split", lambda index: "test" if index < 2 else "train")
+    (folder := root / "train/yak" if split else root / "yak").mkdir()
+    for number in range(3):
+        (folder / f"{number}{suffix}").write_bytes(b"data")
+    with pytest.raises(InputError, match="the folder yak holds no image that can be read"):
+        ImageFolders.find(root)
+
+
+def test_splits_that_were_unzipped_into_their_own_name_are_no_classes(tmp_path):
+    root = write(
+        tmp_path / "data", lambda i: "{0}/{0}".format("test_set" if i < 2 else "train_set")
+    )
+    with pytest.raises(InputError, match="unclear which are the classes"):
+        ImageFolders.find(root)

@@ -20,6 +20,8 @@ from avalanche_sd.utils.text import byte_size
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"}
 _SUFFIXES |= {".ppm", ".pgm"}
 _UNREADABLE = (".heic", ".heif", ".avif", ".jxl")
+#: A folder of such files beside the class folders holds notes or annotations, and is no class.
+_DOCUMENTS = {".txt", ".md", ".csv", ".json", ".xml", ".yaml", ".yml", ".pdf", ".py", ".ipynb"}
 _TRAIN = ("train", "training")
 _HELD_OUT = ("test", "testing", "val", "valid", "validation")
 _EXPECTED = "<class>/*, or train/<class>/* beside test/ or val/"
@@ -52,6 +54,7 @@ class ImageFolders:
         depth = _wrappers(images)
         _check_the_rest(source, set(paths) - set(images), depth)
         plan = _plan(source, _by_folder(images, depth), depth)
+        _check_no_class_vanishes(source, set(paths) - set(images), plan, depth)
         return cls(source, plan, in_label_order(plan.train.values()))
 
     def load(self, size: int) -> DataSet:
@@ -110,6 +113,24 @@ def _check_the_rest(source: Path, others: set[PurePosixPath], depth: int) -> Non
         list(open_files(source, in_place_of_folders))  # raises if one cannot be opened
 
 
+def _check_no_class_vanishes(
+    source: Path, others: set[PurePosixPath], plan: Plan, depth: int
+) -> None:
+    """Refuse a folder that stands where a class would, but holds no image that can be read."""
+    if plan.layout == "split-folders":
+        splits = {path.parts[depth] for path in (*plan.train, *plan.test)}
+        others, depth = {path for path in others if splits & {*path.parts[: depth + 1]}}, depth + 1
+    candidates = (path for path in others if path.suffix.lower() not in _DOCUMENTS)
+    for name, files in sorted(_by_folder(candidates, depth).items()):
+        if name not in plan.train.values() and len(files) > 1:
+            kinds = sorted({path.suffix.lower() or "no extension" for path in files})
+            raise InputError(
+                f"In {source}, the folder {name} holds no image that can be read, only "
+                f"{abridge(kinds)}. Convert them to JPEG or PNG, or move the folder away if it is "
+                "no class."
+            )
+
+
 def _plan(source: Path, folders: Groups, depth: int) -> Plan:
     """Use the training and test folders if there are both, and otherwise split each class."""
     splits = {name.lower(): _by_folder(images, depth + 1) for name, images in folders.items()}
@@ -136,7 +157,9 @@ def _checked(source: Path, classes: Groups, depth: int) -> Groups:
             f"{_EXPECTED}, holding JPEG, PNG, BMP, WebP or TIFF files."
         )
     for name, images in classes.items():
-        inner = _by_folder(images, depth + 1)
+        # Unzipping often puts a folder inside another of its own name.
+        is_doubled = _by_folder(images, depth + 1).keys() == {name}
+        inner = _by_folder(images, depth + 1 + is_doubled)
         if len(inner) > 1 and sum(map(len, inner.values())) == len(images):
             raise InputError(
                 f"In {source}, {name} holds only folders ({abridge(inner)}), so it is unclear "

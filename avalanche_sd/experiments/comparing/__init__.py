@@ -15,6 +15,7 @@ from avalanche_sd.experiments.exits import IncompleteError
 from avalanche_sd.experiments.reports import report
 from avalanche_sd.experiments.running import machine, torchrun
 from avalanche_sd.experiments.running.folder import RunFolder, check_is_folder, locked
+from avalanche_sd.experiments.running.launch import finished_results
 
 
 class Resources(NamedTuple):
@@ -29,11 +30,14 @@ def compare(request: Request, data: Path | None, out: Path | None, resources: Re
         raise InputError("compare starts its own processes. Run it without torchrun.")
     out = out or Path("runs", "compare", Path(request.benchmark).stem)
     check_is_folder(out)
+    if (out / "run.yaml").exists():
+        raise InputError(f"{out} is the folder of a single run. Choose another --out.")
     jobs = [
         Job(name, config, RunFolder(out / name, config), data)
         for name, config in plan(request).items()
     ]
-    pending = [job for job in jobs if job.folder.load_results() is None]
+    digests: dict[str, str] = {}
+    pending = [job for job in jobs if not finished_results(job.config, job.folder, data, digests)]
     if resources.slurm is None:
         devices = machine.choose_devices(resources.devices)
         outcomes = local.run_all(pending, devices, resources.jobs)

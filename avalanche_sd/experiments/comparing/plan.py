@@ -126,6 +126,12 @@ def _documents(benchmark: str, methods: Sequence[str]) -> dict[str, Document]:
         if any(own.get(key) != section for key, section in shared.items()):
             if method in BASELINES:  # a baseline has no protocol of its own
                 own = reference | {"method": own["method"]}
+            elif _is_yaml(method):
+                raise InputError(
+                    f"{method} sets another benchmark or model than {benchmark}, but all methods "
+                    "of a comparison share them. Vary them with --grid, or run each file and "
+                    "then use report."
+                )
             else:
                 message = f"{method} gets the data and network of the others, not its own."
                 print(f"Note: {message}", file=sys.stderr)

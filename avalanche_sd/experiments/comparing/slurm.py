@@ -47,7 +47,9 @@ def run_all(jobs: Sequence[Job], executor: Any, devices: Sequence[str]) -> Itera
     """
     if not jobs:
         return
-    queue = _queue() or set()
+    queue = _queue() if any(map(_number_of, jobs)) else set()
+    if queue is None:  # the earlier jobs may still run, and must not be submitted twice
+        raise InputError("squeue failed, so Slurm may still have these jobs. Try again later.")
     numbers = {job: number for job in jobs if (number := _number_of(job)) in queue}
     new, device = [job for job in jobs if job not in numbers], devices[0] if devices else ""
     for start in range(0, len(new), ARRAY_SIZE):
@@ -70,10 +72,12 @@ class _Training:
         file = Path(arguments[0], "log.txt")
         with file.open("a", 1, "utf-8") as log, redirect_stdout(log), redirect_stderr(log):
             try:
-                worker.train(*arguments)
+                status = worker.train(*arguments)
             except Exception:
                 traceback.print_exc()
                 raise
+        if status in (1, 2):  # so that Slurm records the job as failed
+            raise RuntimeError(f"The run failed. See {file}.")
 
     def checkpoint(self, arguments: list[str]) -> Any:
         """Tell submitit to requeue the same call. The run resumes from its own checkpoints."""
@@ -100,7 +104,14 @@ def _queue() -> set[str] | None:
     Submitit's own status query is not used, since it calls ``sacct``, which needs an accounting
     server.
     """
-    command = ["squeue", "--noheader", "--array", "--format=%i", f"--user={getpass.getuser()}"]
+    command = [
+        "squeue",
+        "--all",
+        "--noheader",
+        "--array",
+        "--format=%i",
+        f"--user={getpass.getuser()}",
+    ]
     answer = subprocess.run(command, capture_output=True, text=True)
     return None if answer.returncode else set(answer.stdout.split())
 

@@ -76,6 +76,15 @@ def resolve(key: str, path: str) -> Any:
         ) from error
 
 
+def is_library(key: str, path: str) -> bool:
+    """Return whether an import path names a part of an installed package or of this library."""
+    resolve(key, path)
+    top = path.partition(":")[0].partition(".")[0]
+    file = getattr(sys.modules.get(top), "__file__", None)
+    is_installed = top == "avalanche_sd" or bool(file and source_files.is_installed(Path(file)))
+    return is_installed and ".py:" not in path
+
+
 def code_digest(key: str, path: str) -> str:
     """Return a digest of the code behind an import path, which changes when the user edits it.
 

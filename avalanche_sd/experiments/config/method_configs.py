@@ -48,6 +48,8 @@ class Imported(Settings):
 
     name: str
     arguments: Annotated[dict[str, Any], AfterValidator(_plain)] = Field(default_factory=dict)
+    #: A digest of the user's source files, so that edited code counts as another experiment.
+    code: str | None = None
 
 
 class MethodConfig(Settings):
@@ -201,10 +203,11 @@ RESERVED_KEYS = frozenset(UserMethodConfig.model_fields)
 def imported_method_config(**section: Any) -> MethodConfig:
     """Validate a section whose name is an import path, without importing it.
 
-    ``resolve_config`` gives a projection method the key ``code``. Without that key, the name is
-    that of a whole strategy.
+    ``resolve_config`` gives a projection method the key ``code``. A whole strategy has that
+    only beside ``arguments``.
     """
-    return UserMethodConfig(**section) if "code" in section else ImportedMethod(**section)
+    is_method = "code" in section and "arguments" not in section
+    return UserMethodConfig(**section) if is_method else ImportedMethod(**section)
 
 
 @cache

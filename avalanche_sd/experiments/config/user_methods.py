@@ -1,4 +1,4 @@
-"""Imports the methods and extensions that a config names, to check and complete their settings.
+"""Imports the user's code that a config names, to complete the settings and add its digest.
 
 Validating a config imports nothing, because ``report`` and ``load_run`` validate the configs of
 other people's run folders. The commands that train call ``resolve_config`` instead.
@@ -11,6 +11,7 @@ from avalanche_sd.experiments.config import imports
 from avalanche_sd.experiments.config.method_configs import (
     RESERVED_KEYS,
     ExtensionConfig,
+    Imported,
     ProjectionConfig,
     UserSettings,
     extension_sections,
@@ -19,6 +20,8 @@ from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.methods import METHODS, Extension, Method
 from avalanche_sd.methods.registry import EXTENSIONS, make_method
 from avalanche_sd.utils.settings import Problem, SettingsError
+
+_SECTIONS = ("benchmark", "model", "method")
 
 
 def resolve_config(document: dict[str, Any]) -> Config:
@@ -38,7 +41,10 @@ def resolve_config(document: dict[str, Any]) -> Config:
             for each in extension_sections(section.get("extensions"))
         ]
         document = document | {"method": section | {"extensions": extensions}}
-    return Config(**document)
+    config = Config(**document)
+    sections = {key: _with_digest(key, getattr(config, key)) for key in _SECTIONS}
+    plugins = tuple(_with_digest("plugins", plugin) for plugin in config.plugins)
+    return config.model_copy(update=sections | {"plugins": plugins})
 
 
 def method_class(name: object) -> type[Method] | None:
@@ -79,7 +85,7 @@ def _completed(
     section: dict[str, Any], kind: type[Method] | type[Extension], key: tuple[str, ...]
 ) -> dict[str, Any]:
     """Return the section with every field of the class, so that a changed default shows."""
-    if taken := sorted(kind.model_fields.keys() & RESERVED_KEYS):
+    if taken := sorted(kind.model_fields.keys() & {*RESERVED_KEYS, "arguments"}):
         raise InputError(
             f"{section['name']} has a field {taken[0]!r}, but a config uses that key for itself. "
             "Rename the field."
@@ -101,10 +107,22 @@ def _completed(
             f"{section['name']} has a setting that a config cannot hold ({imports.summary(error)})."
             " Use numbers, text, lists and dicts."
         ) from error
-    code = imports.code_digest(".".join(key[:2]), section["name"])
-    if section.get("code") not in (None, code):  # the config is the run.yaml of an earlier run
+    code = _digest(".".join(key[:2]), section["name"], section.get("code"))
+    return section | settings | {"code": code}
+
+
+def _with_digest(key: str, section: Any) -> Any:
+    """Return the section of a user's model, benchmark, strategy or plugin with its ``code``."""
+    if not isinstance(section, Imported) or imports.is_library(key, section.name):
+        return section
+    return section.model_copy(update={"code": _digest(key, section.name, section.code)})
+
+
+def _digest(key: str, path: str, stored: str | None) -> str:
+    code = imports.code_digest(key, path)
+    if stored not in (None, code):  # the config is the run.yaml of an earlier run
         raise InputError(
-            f"The code of {section['name']} has been edited since this config was written. Undo "
+            f"The code of {path} has been edited since this config was written. Undo "
             "the edit to repeat that run, or copy the config without its key 'code'."
         )
-    return section | settings | {"code": code}
+    return code

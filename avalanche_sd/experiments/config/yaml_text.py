@@ -35,6 +35,23 @@ _EXPONENT = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
 
+# YAML 1.1 reads 010 as octal and 1:30 in base 60. Here the first is ten, and the second is text.
+_DECIMAL = re.compile(r"^[-+]?\d[\d_]*$")
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver("tag:yaml.org,2002:int", _DECIMAL, list("-+0123456789"))
+
+
+def _number(loader: _Loader, node: yaml.ScalarNode) -> int | float | str:
+    if ":" in node.value:
+        return str(node.value)
+    if _DECIMAL.match(node.value):
+        return int(node.value.replace("_", ""))
+    return yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
+
+
+for _kind in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _number)
+
 
 def parse(text: str, origin: str) -> list[Any]:
     """Return the YAML documents in ``text``. Error messages call the text ``origin``."""

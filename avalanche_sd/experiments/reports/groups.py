@@ -20,6 +20,7 @@ from avalanche_sd.methods import METHODS
 from avalanche_sd.utils import atomic_files
 from avalanche_sd.utils.variant import Variant
 
+_MOVE_IT = "Move it elsewhere, and if it is a run's, run that command again."
 _ORDER = [*BASELINES, *(str(Variant(name, sd)) for name in METHODS for sd in (False, True))]
 #: Settings that a label shows whenever they differ from these published values.
 _AS_PUBLISHED = {"method.softness": None, "method.decoupling.split": True}
@@ -65,6 +66,7 @@ def find_results(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise InputError(f"{folder} is no folder. Pass the --out of run or compare.")
     files = {*folder.rglob("results.json"), *folder.rglob("[!.]*-seed[0-9]*.json")}
+    files = set(filter(_is_ours, files))
     if not files:
         raise InputError(f"{folder} holds no results.json. Let a run finish, or pass its folder.")
     if started := {file.parent for file in folder.rglob("run.yaml")} - {f.parent for f in files}:
@@ -73,10 +75,22 @@ def find_results(folder: Path) -> list[Path]:
     return sorted(files)
 
 
+def _is_ours(file: Path) -> bool:
+    """Return false for another tool's JSON file. One in a run's folder is ours even if damaged."""
+    if file.name == "results.json" and file.with_name("run.yaml").exists():
+        return True
+    try:
+        content = json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        # A file that is cut short may be ours, and is reported. One of JSON lines is not.
+        return file.read_bytes().startswith(b"{") and "Extra data" not in str(error)
+    return isinstance(content, dict) and isinstance(content.get("format"), int)
+
+
 def benchmarks_in(files: Iterable[Path], base: str | None = None) -> list[Benchmark]:
     found: dict[tuple[str, str], dict[str, Group]] = defaultdict(dict)
     for file in files:
-        with atomic_files.reading(file, "Delete it, and run its command again."):
+        with atomic_files.reading(file, _MOVE_IT):
             result = Result(**read_results(file))
             settings = settings_of(result.config)
             names = (settings[f"{section}.name"] for section in ("benchmark", "model"))
@@ -157,6 +171,7 @@ def _label(group: Group, groups: Sequence[Group]) -> str:
     plugins = group.settings.get("plugins") or ()
     if "plugins" in keys:
         details += [f"{k}={v}" for plugin in plugins for k, v in plugin["arguments"].items()]
+        details += [f"code={plugin['code']}" for plugin in plugins if plugin.get("code")]
     additions = [*group.extensions, *(short_name(each["name"]) for each in plugins)]
     title = " + ".join([title, *additions])
     return f"{title} ({', '.join(details)})" if details else title

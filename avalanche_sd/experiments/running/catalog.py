@@ -1,7 +1,6 @@
 """Builds the benchmark, model, optimizer, strategy and plugins that a config names."""
 
 import copy
-import hashlib
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -37,6 +36,7 @@ from avalanche_sd.models import MLP, AlexNet, PreActResNet18, ReducedResNet18
 from avalanche_sd.models.heads import MultiHeadNetwork, head_prefixes
 from avalanche_sd.plugins import DistributedPlugin, ProjectionPlugin
 from avalanche_sd.protocol import TrainingProtocol, parameter_groups
+from avalanche_sd.streams.fingerprint import fingerprint
 from avalanche_sd.utils.eval_mode import evaluating
 from avalanche_sd.utils.lr_schedule import Schedule
 
@@ -71,8 +71,9 @@ def facts_of(benchmark: CLScenario) -> Facts:
 
 
 def build_model(config: Config, facts: Facts) -> nn.Module:
+    """Build the model on the CPU, with weights that follow from the seed."""
     section, (shape, classes, tasks) = config.model, facts
-    torch.manual_seed(config.seed)
+    torch.default_generator.manual_seed(config.seed)  # `load_run` must not reseed the user's GPUs
     if isinstance(section, Imported):
         return imports.call("model", section.name, section.arguments, nn.Module)
     if isinstance(section, MLPConfig):
@@ -97,6 +98,7 @@ def build_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
 def build_strategy(
     config: Config, facts: Facts, device: torch.device, evaluator: Any
 ) -> SupervisedTemplate:
+    torch.manual_seed(config.seed)
     model, train, method = build_model(config, facts).to(device), config.train, config.method
     arguments: dict[str, Any] = {
         "model": model,
@@ -185,16 +187,8 @@ def _imported_benchmark(
             "needs one of each for every task, and at least benchmark.first_tasks."
         )
     if not hasattr(benchmark, "source"):
-        benchmark.source = {"layout": "imported", "sha256": _fingerprint(benchmark)}
+        benchmark.source = {
+            "layout": "imported",
+            "sha256": fingerprint([*benchmark.train_stream, *benchmark.test_stream]),
+        }
     return benchmark
-
-
-def _fingerprint(benchmark: CLScenario) -> str:
-    """Return a hash of all labels and a few inputs. Reading all inputs could take hours."""
-    digest = hashlib.sha256()
-    for experience in (*benchmark.train_stream, *benchmark.test_stream):
-        dataset = experience.dataset.eval()
-        digest.update(repr([int(label) for label in dataset.targets]).encode())
-        for row in range(min(8, len(dataset))):
-            digest.update(torch.as_tensor(dataset[row][0]).double().numpy().tobytes())
-    return digest.hexdigest()

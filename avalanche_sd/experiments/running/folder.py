@@ -100,32 +100,60 @@ class RunFolder:
     def load_results(self) -> dict[str, Any] | None:
         return read_results(self.results_file) if self.results_file.exists() else None
 
+    def check_same_data(self, stored: str | None, present: str) -> None:
+        """Raise ``InputError`` unless the run's stored digest is that of the present data."""
+        if stored != present:
+            raise InputError(
+                f"The run in {self.path} began on other data. "
+                "Pass the same --data, or choose another --out."
+            )
+
     def _check_owner(self) -> None:
         if not self.config_file.exists():
-            if self._checkpoint_file.exists() or self.results_file.exists():
+            written = (
+                self._checkpoint_file,
+                self._previous_file,
+                self._epoch_file,
+                self.results_file,
+            )
+            if taken := [file.name for file in written if file.exists()]:
                 raise InputError(
-                    f"{self.path} holds results or a checkpoint, but no run.yaml to say whose. "
-                    "Choose another --out."
+                    f"{self.path} holds {abridge(taken)}, but no run.yaml to say whose. A run "
+                    "would replace that, so choose another --out."
                 )
             return
         # Validating fills in the defaults of keys that were added since this run was saved.
         stored = Config(**documents.read(self.config_file)).model_dump(mode="json")
-        earlier, now = documents.flatten(stored), documents.flatten(self._config)
+        earlier, now = _by_key(stored), _by_key(self._config)
+        # A run from before digests were stored cannot be told from one of the present code.
+        differing = [
+            key
+            for key in earlier | now
+            if earlier.get(key) != now.get(key) and (earlier.get(key) or not key.endswith(".code"))
+        ]
+        if differing and all(key.endswith(".code") for key in differing):
+            names = [now[key.removesuffix("code") + "name"] for key in differing]
+            raise InputError(
+                f"{self.path} holds a run of {abridge(names)} from before you edited its code. "
+                "Choose another --out, or undo the edit to resume it."
+            )
         changes = [
             f"{key} ({json.dumps(earlier.get(key))} there, {json.dumps(now.get(key))} here)"
-            for key in earlier | now
-            if earlier.get(key) != now.get(key)
+            for key in differing
         ]
-        if changes and all(change.startswith("method.code ") for change in changes):
-            raise InputError(
-                f"{self.path} holds a run of {now['method.name']} from before you edited its code "
-                "(method.code differs). Choose another --out, or undo the edit to resume it."
-            )
         if changes:
             raise InputError(
                 f"{self.path} holds a run with another config: {abridge(changes)}. "
                 "Choose another --out, or repeat that run's settings to resume it."
             )
+
+
+def _by_key(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a config by dotted key, in which plugins and extensions are numbered."""
+    numbered = {"plugins": dict(enumerate(config["plugins"])) or None}
+    extensions = dict(enumerate(config["method"].get("extensions", ()))) or None
+    method = config["method"] | {"extensions": extensions}
+    return documents.flatten(config | numbered | {"method": method})
 
 
 def check_is_folder(path: Path) -> None:
@@ -156,5 +184,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def read_results(file: Path) -> dict[str, Any]:
-    with atomic_files.reading(file, "Delete it, and run its command again."):
+    with atomic_files.reading(
+        file, "Move it elsewhere, and if it is a run's, run that command again."
+    ):
         return atomic_files.check_format(file, json.loads(file.read_bytes()), RESULTS_FORMAT)

@@ -12,6 +12,7 @@ import torch
 
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.method_configs import Imported
 from avalanche_sd.experiments.config.presets import presets
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.config.user_methods import resolve_config
@@ -48,7 +49,8 @@ def launch(
 
     with torchrun.joined(machine.choose_device(device)) as target:
         results = [
-            folder.load_results() or _train(config, folder, data, target) for config, folder in runs
+            finished_results(config, folder, data, {}) or _train(config, folder, data, target)
+            for config, folder in runs
         ]
         _print_summary(results, [folder for _, folder in runs])
 
@@ -63,11 +65,35 @@ def _print_summary(results: list[dict[str, Any]], folders: list[RunFolder]) -> N
 
 def _default_folder(name: str, config: Config) -> Path:
     """Return a folder named by a hash of the settings, so that the same command resumes."""
-    settings = config.model_dump_json(exclude={"seed"}, exclude_defaults=True)
-    digest = hashlib.sha256(settings.encode()).hexdigest()[:6]
-    return Path(
-        "runs", name if name in presets() else Path(name).stem, f"seed{config.seed}-{digest}"
-    )
+    parent = Path("runs", name if name in presets() else Path(name).stem)
+
+    def named(without: dict[str, Any]) -> Path:
+        settings = config.model_dump_json(exclude={"seed": True, **without}, exclude_defaults=True)
+        return parent / f"seed{config.seed}-{hashlib.sha256(settings.encode()).hexdigest()[:6]}"
+
+    # Format 1 stored no digest of the user's code, so its folders are named without one.
+    no_code = {key: {"code"} for key in ("benchmark", "model", "method")}
+    format_1 = named(no_code | {"plugins": {"__all__": {"code"}}})
+    return format_1 if format_1.exists() else named({})
+
+
+def finished_results(
+    config: Config, folder: RunFolder, data: Path | None, digests: dict[str, str]
+) -> dict[str, Any] | None:
+    """Return the results of a finished run, unless ``data`` is not what it was trained on.
+
+    ``digests`` keeps those of the benchmarks that have been read, for further calls.
+    """
+    results = folder.load_results()
+    if results is not None and data is not None and config.benchmark.name != "digits":
+        from avalanche_sd.experiments.running.catalog import build_benchmark  # slow to import
+
+        # A user's benchmark may depend on the seed.
+        key = repr([config.benchmark, isinstance(config.benchmark, Imported) and config.seed])
+        if key not in digests:
+            digests[key] = build_benchmark(config, data).source["sha256"]
+        folder.check_same_data(results["data"].get("sha256"), digests[key])
+    return results
 
 
 def _train(

@@ -158,11 +158,7 @@ class Run:
             )
             return None
         for state in filter(None, (checkpoint, epoch)):
-            if state.get("data") != self._setup.benchmark.source["sha256"]:
-                raise InputError(
-                    f"The run in {folder.path} began on other data. "
-                    "Pass the same --data, or choose another --out."
-                )
+            folder.check_same_data(state.get("data"), self._setup.benchmark.source["sha256"])
         try:
             if checkpoint is not None:
                 self._restore(checkpoint)

@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from datetime import timedelta
 from importlib import import_module
 
 import torch
@@ -12,6 +13,10 @@ import torch.distributed as dist
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.utils.distributed import is_distributed
+
+#: The other ranks wait while rank 0 downloads and decodes a data set. NCCL would give up after
+#: ten minutes.
+TIMEOUT = timedelta(hours=6)
 
 
 def processes() -> int:
@@ -53,7 +58,7 @@ def joined(device: torch.device) -> Iterator[torch.device]:
                 torch.cuda.set_device(device)
             # Import Avalanche first: once the process group exists, that fails on all ranks but 0.
             import_module("avalanche")
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
             stack.callback(dist.destroy_process_group)
         if rank():
             stack.enter_context(redirect_stdout(io.StringIO()))
