@@ -37,7 +37,10 @@ def one_for_each_method_and_network():
     """Return the presets to train. The others differ from one of these only in data and numbers."""
     pairs = {("adam-nscl", "preact-resnet18"): "tinyimagenet-25/adam-nscl"}  # to cover its data
     for name in presets():
-        pairs.setdefault((name.partition("/")[2], documents.load(name)["model"]["name"]), name)
+        method, network = name.partition("/")[2], documents.load(name)["model"]["name"]
+        # The tests of resuming train each baseline on the MLP. Here they get the per-task heads.
+        if method == "naive" or method not in BASELINES or network == "alexnet":
+            pairs.setdefault((method, network), name)
     return sorted({*pairs.values(), *BEST})
 
 

@@ -92,10 +92,11 @@ class BatchRunner:
     def _copied(self, value: Any) -> Any:
         device = next(self.model.parameters()).device
 
-        def copied(each: Tensor | PackedSequence) -> Any:
-            if isinstance(each, PackedSequence):  # its batch sizes must stay on the CPU
-                return map_tensors(Tensor.clone, each.to(device=device))
-            return each.to(device, copy=True)
+        def copied(each: Any) -> Any:
+            if isinstance(each, Tensor):
+                return each.to(device, copy=True)
+            # A packed sequence moves itself, since its batch sizes must stay on the CPU.
+            return map_tensors(Tensor.clone, each.to(device))
 
         return map_leaves(copied, value, Tensor | PackedSequence)
 

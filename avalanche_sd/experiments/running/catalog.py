@@ -126,7 +126,9 @@ def build_strategy(
         seed=config.seed,
     )
     plugin.projector.model = model  # this checks the settings against it
-    return Naive(**arguments | {"plugins": [*arguments["plugins"], plugin]})
+    strategy = Naive(**arguments | {"plugins": [*arguments["plugins"], plugin]})
+    strategy.projector = plugin.projector  # as in our own strategies, for the user's plugins
+    return strategy
 
 
 def with_heads_frozen(method: Method, config: Config, model: nn.Module) -> Method:
