@@ -100,7 +100,7 @@ def test_the_guides_classes_do_what_it_says(guide):
     projector.remember([torch.tensor([[2.0, 0, 0], [0, 1, 0]])])  # energies 0.8 and 0.2
     projector.attach(optimizer)
     before = model.weight.detach().clone()
-    projector.step(optimizer, model(torch.ones(3)).sum())
+    projector.step(optimizer, model(torch.ones(3)).sum() + projector.penalty())
     assert (before - model.weight)[0].tolist() == pytest.approx([0.2, 0.5, 1], abs=1e-6)
     assert projector.penalty().item() == pytest.approx(2 * (0.2**2 + 0.5**2 + 1))
 
