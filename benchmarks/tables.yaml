@@ -93,6 +93,7 @@ extensions:
     - {run: cifar100-10-short/gpm}
     - {run: cifar100-10-short/gpm method.extensions=flat-minima}
     - {run: cifar100-10-short/gpm method.extensions=weight-merging}
+    - {run: cifar100-10-short/gpm train.epochs=8}
 
 baselines:
   columns: [Method, Old data, ACC, BWT]
