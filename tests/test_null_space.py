@@ -193,13 +193,22 @@ def test_the_shared_null_space_is_a_best_low_rank_approximation(seed, count, sha
     torch.testing.assert_close((null(after).T @ both).square().sum(), best, atol=1e-4, rtol=0)
 
 
-def test_a_tie_in_the_shared_null_space_protects_the_most_used_directions():
-    energies, axes = torch.tensor([100.0, *range(10, 0, -1)]).double(), orthonormal(11, 11)
-    projector = Projector(nn.Linear(11, 2, bias=False).double(), "adns", ratio=20, shared_rank=0.8)
-    for _ in range(2):
-        projector.remember([energies.sqrt()[:, None] * axes.T])
-    assert projector.basis("").shape[1] == 3
-    assert_inside(axes[:, :3], projector.basis(""), atol=0.01)
+def test_ties_in_the_shared_null_space_are_broken_without_regard_to_energy():
+    size, tasks = 200, 5
+    energies = torch.cat([torch.full((1,), 1e4), torch.linspace(10, 1, size - 1)]).double()
+    rows = energies.sqrt()[:, None] * orthonormal(size, size).T
+    bases = []
+    for noise in (0, 1e-12):
+        projector = Projector(nn.Linear(size, 2, bias=False).double(), "adns", ratio=20)
+        for _ in range(tasks):
+            projector.remember([rows + noise * torch.randn_like(rows)])
+        bases.append(projector.basis(""))
+    assert_same_space(*bases)
+    assert_inside(rows[:1].T / 100, bases[0])
+    # A random subspace holds its share of the energy. The strongest directions would hold 1.7 times
+    # as much.
+    share = (rows[1:] @ bases[0]).square().sum() / energies[1:].sum()
+    assert share == pytest.approx((bases[0].shape[1] - 1) / (size - 1), rel=0.1)
 
 
 def test_a_shared_head_is_fitted_in_the_teacher_only():

@@ -187,7 +187,8 @@ def adam(batch_size, rates, ratio, **more):
 
 
 def adns(last_ratio, distillation, head_epochs):
-    return {"last_ratio": last_ratio, "distillation": distillation, "head_epochs": head_epochs}
+    settings = {"last_ratio": last_ratio, "distillation": distillation, "head_epochs": head_epochs}
+    return {**settings, "average_batches": True}
 
 
 PUBLISHED = {

@@ -9,7 +9,7 @@ from torch import Tensor
 from avalanche_sd.engine.extension import Extension
 from avalanche_sd.engine.method import Memory, Position
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.maths.linalg import eigh
+from avalanche_sd.maths.linalg import eigh, orthonormalise
 from avalanche_sd.methods.adam_nscl import AdamNSCLMethod, Ratio
 from avalanche_sd.methods.extensions.distillation import Distillation
 from avalanche_sd.utils.settings import Count, Integer, NonNegative, Positive, Share
@@ -69,14 +69,9 @@ class AdNSMethod(AdamNSCLMethod):
         values, vectors = eigh(previous @ previous.T + current @ current.T)
         cut = values[protected - 1] if protected else torch.inf
         clear, tied = vectors[:, values > cut + TIE], vectors[:, (values - cut).abs() <= TIE]
-        rest = protected - clear.shape[1]
-        return torch.cat([clear, self._most_used(tied, total)[:, :rest]], dim=1)
-
-    def _most_used(self, space: Tensor, total: Covariance) -> Tensor:
-        """Order tied directions by their energy, and unused ones by position.
-
-        Otherwise floating-point noise would decide which of them are protected.
-        """
-        position = torch.linspace(1, 0, total.size, dtype=space.dtype).diag()
-        nudge = (self.smallest(total) or 1.0) * 1e-2 * position
-        return Covariance(total.dense() + nudge).spectrum_inside(space).vectors
+        # At full width nearly all directions are tied, and the authors' SVD frees arbitrary ones.
+        # A seeded random subspace does the same without depending on floating-point noise. Each
+        # task needs its own seed, since the last task's draw is already protected.
+        shape, generator = (total.size, protected - clear.shape[1]), torch.Generator()
+        draw = torch.randn(shape, generator=generator.manual_seed(at.task), dtype=tied.dtype)
+        return torch.cat([clear, tied @ orthonormalise(tied.T @ draw)], dim=1)
