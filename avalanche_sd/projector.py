@@ -24,10 +24,11 @@ from avalanche_sd.engine.enforcement import unattached
 from avalanche_sd.engine.enforcement.drift import DriftDetector
 from avalanche_sd.engine.enforcement.inputs import InputCopies
 from avalanche_sd.engine.enforcement.optimizers import innermost, restart_lbfgs
-from avalanche_sd.engine.enforcement.step_hooks import StepHooks
+from avalanche_sd.engine.enforcement.step_hooks import StepEvents, StepHooks
 from avalanche_sd.engine.extension_set import ExtensionSet
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.engine.layers.support import check_initialised, check_precision, check_supported
+from avalanche_sd.engine.new_adapters import with_new_adapters
 from avalanche_sd.engine.overview import Overview, dimensions
 from avalanche_sd.engine.remember import remembered
 from avalanche_sd.engine.selection import check_coverage, exempt, included
@@ -61,8 +62,8 @@ class _Sampling(Settings):
 class Projector:
     """Remembers which inputs a model's layers have seen, and keeps later updates away from them.
 
-    ``attach`` and ``remember`` are all that GPM and SGP need. The other calls in this loop run the
-    extensions, such as TRGP's scaling, the EWC penalty on norm layers and AdNS's distillation::
+    ``attach`` and ``remember`` are all that GPM, SGP and Adam-NSCL need. The other calls in this
+    loop run extensions, such as TRGP's scaling and AdNS's distillation::
 
         projector = Projector(model, method="trgp", threshold=0.97)
         projector.attach(optimizer)
@@ -110,7 +111,7 @@ class Projector:
         self._constraints: Constraints = {}
         self._extensions = ExtensionSet(self._method, make_extensions(extensions))
         self._hooks: StepHooks | None = None
-        self._drift: DriftDetector | None = None
+        self._drift = DriftDetector()
         self._input_copies = InputCopies()
         self._warnings_given: set[str] = set()
         self._model: nn.Module | None = None
@@ -129,11 +130,13 @@ class Projector:
         check_coverage(model, self._method)
         self._check_fits(model, self._state)
         self.detach()
-        if self._model is not None and unwrapped(model) is not unwrapped(self._model):
+        is_other = self._model is None or unwrapped(model) is not unwrapped(self._model)
+        if self._model is not None and is_other:
             self._extensions.close_tasks(self._extensions.begun, self._model, [])
-            self._drift = None
         self._model = model
         self._extensions.bind(model, self._state)
+        if is_other:
+            self._mark_loaded()
 
     @property
     def tasks(self) -> int:
@@ -156,17 +159,16 @@ class Projector:
         self._prepare()
         outer, optimizer = optimizer, innermost(optimizer, self.model)
         self._warn(self._overview(self._state, self._constraints))
-        is_first = self._hooks is None
         if self._hooks is None:
-            self._check_drift()
-            end_step, check_calls = self._extensions.end_step, self._extensions.check_calls
-            self._hooks = StepHooks(self.model, self._check_drift, end_step, check_calls)
+            self._drift.check()
+            events = StepEvents(
+                self._adopt_adapters, self._extensions.end_step, self._complete_step
+            )
+            self._hooks = StepHooks(self.model, self._drift, events)
         self._hooks.attach(optimizer, outer)
         self._watch()
         self._extensions.added.join(self._optimizers())
         self._enforce()
-        if is_first or self._drift is None:  # enforcing may have projected new LoRA adapters
-            self._drift = DriftDetector(self.model, *self._enforced())
 
     @_outside_inference_mode
     def begin_task(
@@ -188,6 +190,7 @@ class Projector:
         """
         label, data = self.tasks if task is None else _label(task), self._data(batches)
         self._prepare()
+        self._adopt_adapters()
         runner = self.runner(forward, criterion)
         self._extensions.begin_task(label, runner, data, self._optimizers())
 
@@ -216,8 +219,8 @@ class Projector:
         Some, such as AdNS's distillation, need the arguments: the batch, the model's output for
         it, and ``forward`` as for ``remember``.
         """
-        terms = self._extensions.penalties(self.runner(forward), batch, output)
-        return sum(terms[1:], terms[0]) if terms else next(self.model.parameters()).new_zeros(())
+        penalty = self._extensions.penalty(self.runner(forward), batch, output)
+        return next(self.model.parameters()).new_zeros(()) if penalty is None else penalty
 
     def step(self, optimizer: Optimizer, loss: Tensor) -> None:
         """Run ``loss.backward()`` and ``optimizer.step()``, with the same result in less time.
@@ -272,13 +275,13 @@ class Projector:
             return
         label, data = self._current_label(task), self._data(batches)
         self._prepare()
-        self._check_drift()
-        self._drift = None  # here the extensions may change protected weights on purpose
+        self._drift.check()
+        self._drift.mark(self.model, {}, ())  # here protected weights may change on purpose
         try:
             runner = self.runner(forward, criterion)
             self._extensions.end_task(label, runner, data, train_again if train else None)
         finally:
-            self._drift = DriftDetector(self.model, *self._enforced())
+            self._mark()
 
     @_outside_inference_mode
     def remember(
@@ -308,7 +311,8 @@ class Projector:
         self._prepare()
         check_initialised(model)
         extensions.check_ended(label)
-        self._check_drift()
+        self._drift.check()
+        self._adopt_adapters(refuse=False)
 
         runner = replace(self.runner(forward, criterion), mask=mask)
         watchers = extensions.output_watchers(label, runner, data)
@@ -325,7 +329,7 @@ class Projector:
             )
         stored = extensions.remember(label, runner, data)
         self._commit(replace(state, labels=(*state.labels, label), stored=stored), ending=[label])
-        self._drift = DriftDetector(model, *self._enforced())
+        self._mark()
         if self._hooks is not None:
             self._hooks.mark_wrappers_stale()
         for optimizer in self._optimizers():
@@ -337,6 +341,7 @@ class Projector:
         """Take all hooks off the model and the optimizers. What was remembered stays."""
         self._extensions.abandon_step()
         self._input_copies.stop()
+        self._drift.stop_expecting_weights()
         if self._model is not None:
             unattached.unwatch(self._model, self._attach_unattached)
         for optimizer in self._optimizers():
@@ -344,7 +349,7 @@ class Projector:
         if self._hooks is not None:
             self._hooks.remove()
             self._hooks = None
-            self._check_drift()
+            self._drift.check()
 
     # Inspecting and storing
 
@@ -409,7 +414,7 @@ class Projector:
             self._check_fits(self._model, loaded)
         self._extensions.abandon_step()
         self._commit(loaded, ending=self._extensions.begun)
-        self._drift = None  # the weights that go with this state may not be loaded yet
+        self._mark_loaded()
 
     # For adapters to training frameworks, which get callbacks and cannot use `task` or `step`
 
@@ -513,9 +518,30 @@ class Projector:
         state.check_fits(model)
         self._extensions.check(model, state)
 
-    def _check_drift(self) -> None:
-        if self._drift is not None:
+    def _mark(self) -> None:
+        """Take the model's present outputs for those that must stay."""
+        self._drift.mark(self.model, *self._enforced())
+        self._enforce()
+
+    def _mark_loaded(self) -> None:
+        if self._model is not None:
+            self._mark()
+            if self.tasks:
+                self._drift.expect_weights()
+
+    def _adopt_adapters(self, refuse: bool = True) -> None:
+        """Protect new LoRA adapters. The weights must be loaded by now, as they are in a step."""
+        depends_on_task = self._extensions.needs_task_labels
+        state = with_new_adapters(
+            self._state, self.model, self._method, self._rule, depends_on_task, refuse
+        )
+        if state is not self._state:
             self._drift.check()
+            self._set_state(state, self._constraints_for(state))
+            self._mark()
+
+    def _complete_step(self, optimizer: Optimizer) -> Tensor | None:
+        return self._extensions.complete_step(self.runner(), optimizer)
 
     def _attached(self) -> StepHooks:
         if self._hooks is None:
@@ -548,19 +574,24 @@ class Projector:
 
     def _commit(self, state: State, ending: list[int]) -> None:
         """Make ``state`` the present one and close these tasks, or raise and change nothing."""
-        constraints = {
+        constraints = self._constraints_for(state)
+        if self._model is not None:  # first, since a warnings filter may turn one into an error
+            self._warn(self._overview(state, constraints))
+        self._set_state(state, constraints)
+        self._extensions.close_tasks(ending, self._model, self._optimizers())
+        self._watch()
+
+    def _constraints_for(self, state: State) -> Constraints:
+        return {
             name: self._constraints[name]
             if memories is self._state.layers.get(name)
             else [checked_constraint(self._rule, memory) for memory in memories]
             for name, memories in state.layers.items()
         }
-        if self._model is not None:  # first, since a warnings filter may turn one into an error
-            self._warn(self._overview(state, constraints))
+
+    def _set_state(self, state: State, constraints: Constraints) -> None:
         self._state, self._constraints = state, constraints
         self._extensions.bind(self._model, state)
-        self._extensions.close_tasks(ending, self._model, self._optimizers())
-        self._enforce()
-        self._watch()
 
     def _watch(self) -> None:
         if self._model is not None and self.tasks:

@@ -39,11 +39,9 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def device(request, monkeypatch):
-    if request.param == "cuda":
-        if not torch.cuda.is_available():
-            pytest.skip("no CUDA device")
-        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
     return torch.device(request.param)
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
+from avalanche_sd.maths.precision import without_tf32
 from avalanche_sd.utils.module_tree import unwrapped
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -141,7 +142,7 @@ def through_a_file(state):
 
 
 def predict(model, inputs):
-    with torch.no_grad():
+    with torch.no_grad(), without_tf32():  # whose rounding would exceed any drift that is tested
         return model.eval()(inputs)
 
 

@@ -1,4 +1,4 @@
-"""Every parameter and buffer is projected, held still or named, and the report says which."""
+"""Every parameter and buffer is projected, frozen or named, and the report says which."""
 
 import re
 
@@ -114,7 +114,7 @@ def test_the_report_has_each_tensor_and_the_directions():
     assert list(rows) == list(model.state_dict())
     assert rows["body.0.weight"] == ["40 × 24", "projected", "8", "17", "1.6 kB"]  # 25 × 8 doubles
     assert rows["body.0.bias"] == ["40", "projected"]
-    assert rows["body.1.running_var"] == ["40", "held still"]
+    assert rows["body.1.running_var"] == ["40", "frozen"]
     assert rows["spare.weight"] == ["3 × 32", "free"]
     assert "Memory held on the CPU: 6.34 kB" in projector.report()  # (25 + 41 + 33) × 8 doubles
 
@@ -143,12 +143,51 @@ def test_a_warning_that_is_an_error_leaves_the_projector_as_it_was():
     assert projector.state_dict()["tasks"] == 0
 
 
-def test_a_parameter_hidden_behind_a_cache_is_named():
-    scale = nn.Parameter(torch.ones(3))
-    model = Lambda(lambda self, x: self.a(x) * self.cache, a=nn.Linear(24, 3), scale=scale)
-    model.cache = scale.detach().exp()
-    with pytest.warns(ProjectionWarning, match=r"^scale stay free"):
-        Projector(model).remember([random_task()])
+class Cached(nn.Module):
+    """Evaluation reads a cache that training fills. ``spare`` is for a later task."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.cache = nn.Linear(24, 3), torch.ones(3)
+        self.scale, self.spare = nn.Parameter(torch.zeros(3)), nn.Parameter(torch.zeros(3))
+
+    def forward(self, x):
+        if not self.training:
+            return self.a(x) * self.cache
+        self.cache = self.scale.detach().exp()
+        return self.a(x) * self.scale.exp()
+
+
+class Folding(nn.Module):
+    """It adds a low-rank term to its weight in ``eval``, and takes it out again in ``train``."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.base = nn.Linear(24, 24), nn.Linear(24, 3).requires_grad_(False)
+        self.down, self.up = nn.Linear(24, 2, bias=False), nn.Linear(2, 3, bias=False)
+        self.spare = nn.Parameter(torch.zeros(3))
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.base.weight.data += (-1 if mode else 1) * (self.up.weight @ self.down.weight).data
+        return super().train(mode)
+
+    def forward(self, x):
+        x = self.a(x)
+        return self.base(x) + (self.up(self.down(x)) if self.training else 0)
+
+
+@pytest.mark.parametrize("starts_training", [False, True])
+@pytest.mark.parametrize(("kind", "hidden"), [(Cached, "scale"), (Folding, "down.weight")])
+def test_a_use_that_evaluation_hides_is_found_and_frozen(kind, hidden, starts_training):
+    model, old = kind(), random_task()
+    outputs, projector = predict(model, old[0]), Projector(model, **EXACT)
+    model.train(starts_training)
+    with pytest.warns(ProjectionWarning, match=rf"^{hidden}.* will not learn"):
+        projector.remember([old])
+    assert "a" in changed_by_training(model, projector)
+    assert relative_change(predict(model, old[0]), outputs) < 1e-4
+    assert rows_of(projector.report())["spare"][1] == "free"
 
 
 def test_casts_and_borrowed_shapes_do_not_cost_a_layer_its_learning():
@@ -202,15 +241,17 @@ def test_steps_after_detach_are_noticed_at_the_next_remember():
         projector.remember([random_task()])
 
 
-def test_a_layer_that_is_unfrozen_too_late_is_named():
+def test_a_layer_that_is_unfrozen_too_late_is_refused():
     model = network()
     model.head.requires_grad_(False)
     optimizer, projector = SGD(model.parameters()), Projector(model)
     projector.remember([random_task()])
     projector.attach(optimizer)
     model.head.requires_grad_(True)
-    with pytest.warns(ProjectionWarning, match=r"head\.bias will not learn: they were frozen"):
+    before = weights(model)
+    with pytest.raises(InputError, match=r"head\.bias cannot learn: they were frozen"):
         train(model, optimizer, random_task(), steps=1)
+    torch.testing.assert_close(weights(model), before, atol=0, rtol=0)
 
 
 def test_a_complex_layer_is_held_still():

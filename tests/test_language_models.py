@@ -151,16 +151,6 @@ def test_an_adapter_is_turned_again_when_its_first_weights_are_reloaded():
     assert relative_change(logits(model, old), before) < 1e-4
 
 
-def test_a_second_adapter_is_named():
-    model = lora(llama())
-    projector = Projector(model)
-    projector.remember([tokens()()])
-    model.add_adapter("second", model.peft_config["default"])
-    model.base_model.set_adapter(["default", "second"])
-    with pytest.warns(ProjectionWarning, match=r"lora_A\.second took no part"):
-        projector.attach(AdamW(model.parameters()))
-
-
 def test_an_adapter_with_no_free_direction_is_left_whole():
     model, old = lora(llama(), target_modules=["down_proj"]), tokens(20, 8)()
     projector, start = Projector(model, **EXACT), weights(model)

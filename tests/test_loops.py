@@ -179,7 +179,9 @@ def test_activation_checkpointing_changes_nothing(method, reentrant):
             for _ in range(3):
                 optimizer.zero_grad()
                 with projector.task(task):
-                    projector.step(optimizer, loss_on(model, batch))
+                    output = model(batch[0])
+                    loss = nn.functional.cross_entropy(output, batch[1])
+                    projector.step(optimizer, loss + projector.penalty(batch, output))
             projector.remember([batch])
     torch.testing.assert_close(*map(weights, models))
 

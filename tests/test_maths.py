@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 
 from avalanche_sd import NumericalError
 from avalanche_sd.maths.accumulator import CovarianceAccumulator
-from avalanche_sd.maths.constraint import Constraint, Operator
+from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.linalg import eigh
+from avalanche_sd.maths.operator import Operator
 from avalanche_sd.maths.ranks import energy_rank, ratio_rank
 from helpers import assert_orthonormal, decaying_rows, orthonormal, randn, removed_by, seeds
 
@@ -108,7 +109,7 @@ def test_the_operator_is_the_dense_formula_in_every_form(seed, ranks, soft, scal
         for rank in ranks
     ]
     steps = randn(len(ranks), 4, 10)
-    results = Operator(constraints, CPU, torch.float64)(steps)
+    results = Operator(constraints, CPU, torch.float64).apply_(steps.clone())
     for result, step, constraint in zip(results, steps, constraints, strict=True):
         torch.testing.assert_close(result, constraint.gain * (step - step @ removed_by(constraint)))
 

@@ -210,6 +210,7 @@ def test_dimensions_count_the_spaces():
     assert projector.dimensions() == {"": expected}
 
 
+@pytest.mark.filterwarnings("ignore:0 changed outside")
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_non_finite_activation_names_its_layer_and_changes_nothing(poison):
     model = small_mlp()

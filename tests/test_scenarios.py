@@ -7,13 +7,23 @@ import torch
 from avalanche.benchmarks import nc_benchmark, split_online_stream, with_task_labels
 from avalanche.core import SupervisedPlugin
 from avalanche.models import IncrementalClassifier, MultiHeadClassifier, MultiTaskModule
-from avalanche.training import Naive
+from avalanche.training import ICaRL, Naive
 from avalanche.training.plugins import AGEMPlugin, EWCPlugin, LwFPlugin, ReplayPlugin
 from torch import nn
 from torch.optim import SGD, AdamW
 from torch.utils.data import TensorDataset
 
-from avalanche_sd import GPM, SGP, TRGP, AdNS, GPMPlugin, InputError, ProjectionWarning
+from avalanche_sd import (
+    GPM,
+    SGP,
+    TRGP,
+    AdNS,
+    GPMPlugin,
+    InputError,
+    ProjectionPlugin,
+    ProjectionWarning,
+    SpaceDecoupling,
+)
 from avalanche_sd.plugins import backlog
 from helpers import EXACT, assert_no_leak, build, relative_change, weights
 
@@ -185,3 +195,40 @@ def test_a_stream_that_hides_its_boundaries_gets_a_default_and_a_warning(monkeyp
     assert strategy.projector.state_dict()["tasks"] == 2
     with pytest.raises(InputError, match="rebuild_every: should be greater"):
         GPMPlugin(rebuild_every=0)
+
+
+@pytest.mark.parametrize("decoupling", [None, SpaceDecoupling()])
+@pytest.mark.parametrize(
+    "options", [{"method": "adns", "head_epochs": 1}, {"extensions": ["weight-merging"]}]
+)
+def test_icarl_predicts_without_gradients_and_still_gets_the_whole_method(options, decoupling):
+    def trained(**changes):
+        torch.manual_seed(0)
+        features = nn.Sequential(nn.Linear(24, 64), nn.LayerNorm(64), nn.Tanh())
+        head, labels = nn.Linear(64, 4), torch.arange(16) % 4
+        data = torch.utils.data.TensorDataset(torch.randn(16, 24), labels)
+        data.targets = labels.tolist()
+        plugin = ProjectionPlugin(decoupling=decoupling, **options | changes)
+        strategy = ICaRL(
+            feature_extractor=features,
+            classifier=head,
+            optimizer=torch.optim.Adam([*features.parameters(), *head.parameters()], 0.01),
+            memory_size=4,
+            buffer_transform=None,
+            fixed_memory=True,
+            train_mb_size=4,
+            train_epochs=2,
+            plugins=[plugin],
+            evaluator=None,
+        )
+        strategy.train(nc_benchmark(data, data, 2, task_labels=False, shuffle=False).train_stream)
+        return strategy.model, plugin.projector
+
+    model, projector = trained()
+    assert projector.tasks == 2
+    if "extensions" in options:
+        assert 0 < projector.extension_reports()["merge_coefficients"][1] < 1
+    else:
+        assert projector.state_dict()["anchors"]["feature_extractor.1.bias"]["importance"].any()
+        plain = trained(distillation=0)[0]
+        assert not torch.equal(model.train_classifier.weight, plain.train_classifier.weight)

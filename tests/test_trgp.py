@@ -20,6 +20,7 @@ from avalanche_sd.engine.enforcement.input_side import InputSide
 from avalanche_sd.engine.method import Position
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.methods import TRGPMethod
+from avalanche_sd.methods.trgp import scaling
 from avalanche_sd.metrics import TrustRegions
 from avalanche_sd.models import MLP
 from avalanche_sd.protocol import TrainingProtocol, validate
@@ -29,6 +30,7 @@ from helpers import (
     build,
     decaying_rows,
     learn,
+    loss_on,
     predict,
     random_task,
     relative_change,
@@ -347,3 +349,49 @@ def test_a_task_that_comes_again_keeps_its_remembered_outputs(labels):
     assert projector.state_dict()["scalings"][1]["0"][0].abs().max() > 1e-3
     for label, inputs, outputs in kept:
         assert relative_change(projector.export(label)(inputs), outputs) < 1e-4
+
+
+@pytest.mark.parametrize("decoupling", [None, SpaceDecoupling()])
+@pytest.mark.parametrize("pairing", ["parameters", "state_dict"])
+def test_an_average_that_pairs_tensors_by_position_still_works(pairing, decoupling):
+    model, tasks = small_mlp(), [random_task() for _ in range(3)]
+    average, expected = copy.deepcopy(model), weights(model)
+    projector = Projector(model, "trgp", trust=0, decoupling=decoupling)
+
+    def tensors(module):
+        return module.parameters() if pairing == "parameters" else module.state_dict().values()
+
+    def update(*_):
+        assert len(list(tensors(model))) > 6 or not projector.tasks
+        for mean, tensor in zip(tensors(average), tensors(copy.deepcopy(model)), strict=False):
+            mean.data.lerp_(tensor.data, 0.5)
+        for name, mean in expected.items():
+            mean.lerp_(model.get_parameter(name).data, 0.5)
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    projector.attach(optimizer)
+    optimizer.register_step_post_hook(update)
+    learn(projector, optimizer, [[task] for task in tasks], epochs=2)
+    torch.testing.assert_close(weights(average), expected, atol=0, rtol=0)
+    projector.begin_task(tasks)
+    assert vars(projector.export(3)).keys() == vars(average).keys()
+    projector.remember(tasks)
+    assert vars(model).keys() == vars(average).keys()
+
+
+@pytest.mark.parametrize("hold_norms", [True, False])
+@pytest.mark.filterwarnings("ignore:.*are not protected")
+def test_the_scalings_gradient_is_clipped_only_under_frozen_statistics(hold_norms):
+    model, task = small_mlp().insert(1, nn.BatchNorm1d(48)), random_task()
+    projector = Projector(model, "trgp", trust=0, hold_norms=hold_norms)
+    projector.attach(optimizer := torch.optim.SGD(model.parameters(), lr=1))
+    projector.remember([random_task()])
+    projector.begin_task([task])
+    matrices = [each for name, each in model.named_parameters() if "scaling" in name]
+    with projector.task(1):
+        (100 * loss_on(model, task)).backward()
+    gradient = torch.cat([each.grad.flatten() for each in matrices])
+    optimizer.step()
+    expected = gradient * (scaling.MAX_NORM / gradient.norm() if hold_norms else 1)
+    assert gradient.norm() > 10
+    torch.testing.assert_close(torch.cat([each.data.flatten() for each in matrices]), -expected)

@@ -3,15 +3,17 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from avalanche_sd.engine.enforcement.optimizers import restart_lbfgs
 from avalanche_sd.engine.layers import Layer
+from avalanche_sd.engine.parameter_order import list_last
 from avalanche_sd.errors import InputError
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.gradient_sync import GradientAverager
-from avalanche_sd.utils.module_tree import names_by_id
+from avalanche_sd.utils.module_tree import names_by_id, unwrapped
 
 
 class _Added(NamedTuple):
@@ -20,6 +22,7 @@ class _Added(NamedTuple):
     attribute: str
     #: Whether it stays untrained if no optimizer has the layer's weight.
     only_with_weight: bool
+    max_norm: float | None
 
     @property
     def parameter(self) -> nn.Parameter:
@@ -44,6 +47,7 @@ class AddedParameters:
         attribute: str,
         value: Tensor,
         only_with_weight: bool = False,
+        max_norm: float | None = None,
     ) -> nn.Parameter:
         for entry in self._entries:  # the task has begun before
             if (entry.label, entry.layer.module, entry.attribute) == (
@@ -59,7 +63,7 @@ class AddedParameters:
             )
         parameter = nn.Parameter(value.detach().to(layer.weight, copy=True))
         layer.module.register_parameter(attribute, parameter)
-        self._entries.append(_Added(label, layer, attribute, only_with_weight))
+        self._entries.append(_Added(label, layer, attribute, only_with_weight, max_norm))
         return parameter
 
     def names(self, model: nn.Module) -> set[str]:
@@ -72,23 +76,33 @@ class AddedParameters:
         If no optimizer has that weight, as in a frozen layer, the parameter joins the first group
         of the last optimizer.
         """
-        tables = [
-            {id(each): group for group in optimizer.param_groups for each in group["params"]}
+        groups = {
+            optimizer: {
+                id(each): group for group in optimizer.param_groups for each in group["params"]
+            }
             for optimizer in (optimizers if self._entries else ())
-        ]
-        for entry in self._entries if tables else ():
+        }
+        for entry in self._entries if groups else ():
             weight = id(entry.layer.weight)
-            homes = [(table, table[weight]) for table in tables if weight in table]
+            homes = [(each, own[weight]) for each, own in groups.items() if weight in own]
             if not homes and not entry.only_with_weight:
-                homes = [(tables[-1], optimizers[-1].param_groups[0])]
-            for table, group in homes:
-                if id(entry.parameter) not in table:
-                    restart_lbfgs(
-                        next(o for o, t in zip(optimizers, tables, strict=True) if t is table)
-                    )
+                homes = [(optimizers[-1], optimizers[-1].param_groups[0])]
+            for optimizer, group in homes:
+                if id(entry.parameter) not in groups[optimizer]:
+                    restart_lbfgs(optimizer)
                     group["params"].append(entry.parameter)
                     if "param_names" in group:
                         group["param_names"].append(f"{entry.layer.name}.{entry.attribute}")
+
+    def clip_gradients(self, optimizer: Optimizer) -> None:
+        """Limit the joint norm of the gradients of those that were added with a ``max_norm``."""
+        entries = [each for each in self._entries if each.max_norm is not None]
+        gradients = [each.parameter.grad for each in entries if each.parameter.grad is not None]
+        if gradients:
+            limit = min(each.max_norm for each in entries if each.max_norm is not None)
+            scale = getattr(optimizer, "grad_scale", None)  # see `add_gradient`
+            norm = nn.utils.get_total_norm(gradients) / (1 if scale is None else scale)
+            torch._foreach_mul_(gradients, (limit / norm).clamp(max=1).reshape(()))
 
     def leave(self, optimizer: Optimizer, labels: Collection[int] | None = None) -> None:
         """Remove the parameters of these tasks, or of all tasks, from the optimizer."""
@@ -111,12 +125,19 @@ class AddedParameters:
                 delattr(entry.layer.module, entry.attribute)
         self._entries = [entry for entry in self._entries if entry.label not in labels]
 
-    def remove_from_copy(self, memo: dict[int, Any]) -> None:
+    def remove_from_copy(self, copy: nn.Module, memo: dict[int, Any]) -> None:
         """Delete the parameters from a copy of the model, given its ``deepcopy``'s ``memo``."""
         for entry in self._entries:
             delattr(memo[id(entry.layer.module)], entry.attribute)
+        list_last(copy, [])
 
-    def synchronise_gradients(self, model: nn.Module) -> None:
+    def settle(self, model: nn.Module) -> None:
+        """Bring the model up to date, after parameters have been added or removed."""
+        for module in {model, unwrapped(model)}:
+            list_last(module, [entry.parameter for entry in self._entries])
+        self._synchronise_gradients(model)
+
+    def _synchronise_gradients(self, model: nn.Module) -> None:
         """Average their gradients over the ranks, which a DDP wrapper built earlier would not."""
         if self._averager is not None:
             self._averager.remove()

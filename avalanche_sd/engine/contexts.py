@@ -152,7 +152,7 @@ class Task(_Running):
         with peers.fail_together(), evaluating(self.model), torch.enable_grad():
             for batch in self.batches:
                 _refuse_regression(batch)
-                fisher.observe(self.runner.output(batch))
+                fisher.observe(self.runner.differentiable(batch, self.runner.output(batch)))
         if not (estimate := fisher.mean(peers)):
             raise nothing_arrived()
         return estimate

@@ -37,6 +37,14 @@ class Extension(Settings):
             )
         super().__setattr__(name, value)
 
+    def needs_calls(self, context: Context) -> bool:
+        """Return whether a plain loop is refused if it does not reach this extension's hooks.
+
+        If this is false and the loop does not call ``projector.penalty``, each step adds the
+        gradient of ``penalty`` by itself. That hook then gets neither a batch nor an output.
+        """
+        return True
+
     def begin_task(self, task: Task) -> None:
         """Prepare for a task before it trains. This is the place for ``task.add_parameter``.
 
@@ -101,5 +109,7 @@ class Extension(Settings):
 
 #: The names of all hooks.
 HOOKS = tuple(
-    name for name, value in vars(Extension).items() if isfunction(value) and name[0] != "_"
+    name
+    for name, value in vars(Extension).items()
+    if isfunction(value) and name[0] != "_" and name != "needs_calls"
 )

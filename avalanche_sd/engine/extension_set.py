@@ -17,21 +17,15 @@ from avalanche_sd.engine.batches.sampling import TaskData
 from avalanche_sd.engine.checks import storable
 from avalanche_sd.engine.contexts import Context, Step, Task
 from avalanche_sd.engine.enforcement.hooks import LocalHook
+from avalanche_sd.engine.enforcement.optimizers import add_gradient
 from avalanche_sd.engine.extension import HOOKS, Extension
 from avalanche_sd.engine.layers import find_layers
+from avalanche_sd.engine.loop_check import LoopCheck
 from avalanche_sd.engine.method import Method
 from avalanche_sd.engine.state import OWN_KEYS, State, reading_state
 from avalanche_sd.errors import InputError, abridge
 from avalanche_sd.utils.module_tree import unwrapped
 from avalanche_sd.utils.nested import map_tensors
-
-#: For each hook that a training loop must reach, the call that does so.
-_CALLS = {
-    "begin_task": "must prepare each task in projector.begin_task(loader)",
-    "around_step": "must wrap the forward and backward passes, in projector.task(t, batch=(x, y))",
-    "as_task": "must wrap the forward pass, in projector.task(t)",
-    "penalty": "must add projector.penalty(x, output) to the loss",
-}
 
 
 class ExtensionSet:
@@ -67,8 +61,7 @@ class ExtensionSet:
         #: The arguments of the open training step, and the extensions' open blocks around it.
         self._step: dict[str, Any] | None = None
         self._step_blocks = ExitStack()
-        #: The hooks of ``_CALLS`` that the loop has reached in this task, or does not need to.
-        self._served: set[str] = set()
+        self._loop = LoopCheck()
 
     @property
     def keys(self) -> Collection[str]:
@@ -133,9 +126,9 @@ class ExtensionSet:
             if label not in self.begun:
                 self._discard([label], optimizers)
             raise
-        self.added.synchronise_gradients(runner.model)
+        self.added.settle(runner.model)
         self._ended.discard(label)
-        self._served = {"begin_task"}
+        self._loop.restart(has_begun=True)
         self.added.join(optimizers)
         self.begun = [*(other for other in self.begun if other != label), label]
 
@@ -187,9 +180,9 @@ class ExtensionSet:
         self._discard(labels, optimizers)
         for context in self._contexts.values():
             context.cache.clear()
-        self._served = {"begin_task"} if self.begun else set()
+        self._loop.restart(has_begun=bool(self.begun))
         if model is not None:
-            self.added.synchronise_gradients(model)
+            self.added.settle(model)
         self._reenter_task()
 
     # Computing as one task
@@ -199,7 +192,7 @@ class ExtensionSet:
         """Make the model compute as this task, or as none. An inner block suspends an outer one."""
         outer, self._label = self._label, label
         if label is not None and torch.is_grad_enabled():
-            self._served.add("as_task")
+            self._loop.reached.add("as_task")
         try:
             self._reenter_task()
             yield
@@ -219,7 +212,7 @@ class ExtensionSet:
         memo: dict[int, Any] = {}
         with self.folded(label):
             exported = deepcopy(unwrapped(model), memo)
-        self.added.remove_from_copy(memo)
+        self.added.remove_from_copy(exported, memo)
         return exported
 
     # A training step
@@ -234,7 +227,7 @@ class ExtensionSet:
             abandon = LocalHook(lambda *_: self.abandon_step())
             blocks.enter_context(runner.model.register_load_state_dict_pre_hook(abandon))
             self._step, self._step_blocks = step, blocks.pop_all()
-        self._served.add("around_step")
+        self._loop.reached.add("around_step")
 
     def end_step(self) -> None:
         self._step = None
@@ -246,40 +239,37 @@ class ExtensionSet:
             self._step, interrupt = None, GeneratorExit()
             self._step_blocks.__exit__(GeneratorExit, interrupt, None)
 
-    def check_calls(self) -> None:
-        """Raise ``InputError`` if the loop has left out a call that an added extension needs.
+    def complete_step(self, runner: BatchRunner, optimizer: Optimizer) -> Tensor | None:
+        """Make up for the calls that the loop has left out, or else raise ``InputError``.
 
-        A method's own extensions may go without, since attach and remember alone still project.
+        Returns the penalty whose gradient was added here, if any.
         """
-        for hook in [hook for hook in _CALLS if hook not in self._served]:
-            needing = self._extensions.values() if hook == "around_step" else self._added_by_user
-            if names := [type(each).__name__ for each in needing if _overrides(each, hook)]:
-                raise InputError(
-                    f"{abridge(names)} {_CALLS[hook]}, but the optimizer stepped without that. "
-                    "Use the full loop that help(Projector) shows."
-                )
-            self._served.add(hook)
+        if self._label is not None:
+            self._loop.reached.add("as_task")
+        self._loop.check(optimizer, self._needing)
+        self.added.clip_gradients(optimizer)
+        if "penalty" in self._loop.reached:
+            return None
+        hooks = [
+            (e, context) for e, context in self._overriding("penalty") if not e.needs_calls(context)
+        ]
+        with torch.enable_grad():
+            penalty = _total_penalty(hooks, {"runner": runner, "batch": None})
+        return None if penalty is None else add_gradient(optimizer, penalty)
 
-    def penalties(
+    def penalty(
         self, runner: BatchRunner, batch: Any, output: Any, task_labels: Tensor | None = None
-    ) -> list[Tensor]:
-        """Return the extensions' penalty terms.
+    ) -> Tensor | None:
+        """Return the sum of the extensions' penalties, if there are any.
 
         Inside an open step, its batch and functions take the place of those given here.
         """
         step = self._step or {"runner": runner, "batch": batch, "task_labels": task_labels}
         if runner.forward is not None and step["runner"].forward is None:
             step = step | {"runner": replace(step["runner"], forward=runner.forward)}
-        self._served.add("penalty")
-        terms = []
-        for extension, context in self._overriding("penalty"):
-            term = extension.penalty(Step(**vars(context), **step, output=output))
-            if term is not None and not (isinstance(term, Tensor) and term.numel() == 1):
-                raise InputError(
-                    f"{type(extension).__name__}.penalty should return a scalar tensor or None."
-                )
-            terms += [] if term is None else [term]
-        return terms
+        if torch.is_grad_enabled():
+            self._loop.reached.add("penalty")
+        return _total_penalty(self._overriding("penalty"), step | {"output": output})
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy is outside all blocks, since the hooks in a copied model do nothing.
@@ -300,6 +290,13 @@ class ExtensionSet:
         for key, extension in self._extensions.items():
             if _overrides(extension, hook):
                 yield extension, self._contexts[key]
+
+    def _needing(self, hook: str) -> dict[str, bool]:
+        return {
+            type(extension).__name__: all(extension is not each for each in self._added_by_user)
+            for extension, context in self._overriding(hook)
+            if extension.needs_calls(context)
+        }
 
     def _tasks(
         self, hook: str, label: int, runner: BatchRunner, data: TaskData
@@ -327,6 +324,20 @@ class ExtensionSet:
 
 def _overrides(extension: Extension, hook: str) -> bool:
     return getattr(type(extension), hook) is not getattr(Extension, hook)
+
+
+def _total_penalty(
+    extensions: Iterable[tuple[Extension, Context]], step: dict[str, Any]
+) -> Tensor | None:
+    terms = []
+    for extension, context in extensions:
+        term = extension.penalty(Step(**vars(context), **step))
+        if term is not None and not (isinstance(term, Tensor) and term.numel() == 1):
+            raise InputError(
+                f"{type(extension).__name__}.penalty should return a scalar tensor or None."
+            )
+        terms += [] if term is None else [term]
+    return sum(terms[1:], terms[0]) if terms else None
 
 
 def _enter(blocks: ExitStack, extension: Extension, hook: str, *arguments: Any) -> None:

@@ -8,7 +8,7 @@ from tabulate import tabulate
 from torch import nn
 
 from avalanche_sd.engine.layers import find_layers
-from avalanche_sd.engine.layers.adapters import adapters_in
+from avalanche_sd.engine.layers.adapters import adapters_in, fresh_adapters_in
 from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.engine.method import Method
 from avalanche_sd.engine.selection import exempt, included
@@ -19,7 +19,7 @@ from avalanche_sd.utils.module_tree import names_by_id, tensors_of
 from avalanche_sd.utils.nested import tensors_in
 from avalanche_sd.utils.text import byte_size
 
-PROJECTED, HELD, UNPROTECTED, FREE = "projected", "held still", "not protected", "free"
+PROJECTED, FROZEN, UNPROTECTED, FREE = "projected", "frozen", "not protected", "free"
 
 
 def dimensions(
@@ -62,7 +62,7 @@ class Overview:
                 return FREE
             if name in unprotected:
                 return UNPROTECTED
-            return HELD if name in self.state.held else PROJECTED
+            return FROZEN if name in self.state.held else PROJECTED
 
         return {name: treatment(name) for name in tensors_of(self.model)}
 
@@ -111,12 +111,12 @@ class Overview:
                 if given == treatment and (norms_too or name not in norms)
             ]
 
-        held = [name for name in treated(HELD, norms_too=False) if tensors[name].requires_grad]
+        held = [name for name in treated(FROZEN, norms_too=False) if tensors[name].requires_grad]
         left_out = self._left_out() if held else set()
         if held := [name for name in held if id(tensors[name]) not in left_out]:
             yield (
                 f"{abridge(held)} will not learn: remembered outputs depend on them, and they are "
-                "not projected, so they are held still. Call requires_grad_(False) on them to "
+                "not projected, so they are frozen. Call requires_grad_(False) on them to "
                 "confirm that. projector.report() lists all."
             )
         # Unprotected norm layers are no surprise where they are the method's default.
@@ -126,18 +126,6 @@ class Overview:
                 f"{abridge(unprotected)} are not protected, as exclude or hold_norms asks, so "
                 "remembered outputs change when they do. projector.report() lists all."
             )
-        unseen_adapters = [
-            down.name
-            for down, _ in adapters_in(find_layers(self.model))
-            if down.weight.requires_grad and down.name not in self.state.layers
-            if down.name + ".weight" not in self.state.held and self.state.tasks
-        ]
-        if unseen_adapters:
-            yield (
-                f"The adapters {abridge(unseen_adapters)} took no part in what was remembered, "
-                "so they are free, and remembered outputs change while they are active. To protect "
-                "those, activate them before remember."
-            )
         if full := [name or "the model" for name in self._full()]:
             yield (
                 f"These layers are full and can no longer learn: {abridge(full)}. All their input "
@@ -145,9 +133,13 @@ class Overview:
             )
 
     def _left_out(self) -> set[int]:
-        """Return the ids of the parameters that are frozen because ``include`` omits them."""
-        chosen = {layer.name for layer in included(self.model, self.method)}
-        others = (layer for name, layer in find_layers(self.model).items() if name not in chosen)
+        """Return the ids of the parameters that ``include`` omits, or that have yet to train."""
+        chosen, layers = (
+            {each.name for each in included(self.model, self.method)},
+            find_layers(self.model),
+        )
+        others = [layer for name, layer in layers.items() if name not in chosen]
+        others += [layer for adapter in fresh_adapters_in(layers) for layer in adapter]
         return {id(part) for layer in others for part in layer.parameters}
 
     def _full(self) -> list[str]:

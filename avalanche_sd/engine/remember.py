@@ -1,6 +1,5 @@
 """Turns one task's batches into the projector's next state."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -17,10 +16,10 @@ from avalanche_sd.engine.layers.adapters import fresh_adapters_in
 from avalanche_sd.engine.method import Memory, Method, Position, Rule
 from avalanche_sd.engine.selection import included
 from avalanche_sd.engine.state import State
-from avalanche_sd.errors import NumericalError, ProjectionWarning, abridge
+from avalanche_sd.errors import NumericalError
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.utils.distributed import Peers
-from avalanche_sd.utils.module_tree import names_by_id, owner_of, parameters_of
+from avalanche_sd.utils.module_tree import names_by_id, parameters_of
 
 
 def remembered(
@@ -61,6 +60,7 @@ def remembered(
             differentiate=watch if output_watchers else None,
             average_batches=method.uses_batch_means,
             dense=method.needs_dense_covariance,
+            added=added,
         )
     captured = captured.pooled(peers)
     if not captured.covariances and not captured.others:
@@ -73,14 +73,12 @@ def remembered(
     positions = [Position(name, state.tasks, stream_length) for name in projected]
     grown = _memories(state, rule, captured, positions, peers)
     memories = {**state.layers, **grown}
-    state = replace(
+    return replace(
         state,
         tasks=state.tasks + 1,
         layers={name: memories[name] for name in find_layers(model) if name in memories},
         held=frozenset(held.difference(added)),
     )
-    _warn_of_unseen(model, captured.called, state.protected(model).union(added))
-    return state
 
 
 def _divide(
@@ -138,20 +136,3 @@ def _memories(
         at.layer: peers.broadcast(index % peers.count, memories.get(at.layer))
         for index, at in enumerate(positions)
     }
-
-
-def _warn_of_unseen(model: nn.Module, called: Collection[str], seen: Collection[str]) -> None:
-    """Warn of parameters whose use a cache, a scripted function or a custom kernel may hide."""
-    unseen = [
-        name
-        for name, part in parameters_of(model).items()
-        if part.requires_grad and owner_of(name) in called
-        if name not in seen
-    ]
-    if unseen:
-        warnings.warn(
-            f"{abridge(unseen)} stay free: their modules ran, but were not seen to use them. If "
-            "remembered outputs do depend on them, call requires_grad_(False) on them.",
-            ProjectionWarning,
-            stacklevel=2,
-        )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.maths.linalg import to_cpu_float64
+from avalanche_sd.maths.linalg import float64_device, to_cpu_float64
 from avalanche_sd.maths.windows import Windows, WindowSums
 
 
@@ -65,5 +65,4 @@ class CovarianceAccumulator:
 
 
 def _with_float64(tensor: Tensor) -> Tensor:
-    """Move the tensor to the CPU if it is on MPS, which does not support float64."""
-    return tensor.cpu() if tensor.device.type == "mps" else tensor
+    return tensor.to(float64_device(tensor.device))

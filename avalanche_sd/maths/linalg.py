@@ -27,6 +27,16 @@ def to_cpu_float64(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().double()
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """Return the device itself, or the CPU in place of MPS, which does not support float64."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor to the device, without waiting for the work that is queued there."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
+
+
 def eigh(matrix: Tensor) -> Spectrum:
     """The spectrum of a positive semi-definite matrix.
 

@@ -11,6 +11,12 @@ from typing import Any
 import torch
 
 _BACKENDS: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+_LAYER_BACKENDS: list[Any] = [
+    getattr(library, kind)
+    for library in (torch.backends.cudnn, torch.backends.mkldnn)
+    for kind in ("conv", "rnn")
+]
+_REDUCED = ("tf32", "bf16")
 
 
 def rounds_products(device: torch.device) -> bool:
@@ -24,18 +30,34 @@ def exact_products(device: torch.device) -> AbstractContextManager[None]:
 
 
 @contextmanager
+def without_tf32() -> Iterator[None]:
+    """Run products, convolutions and recurrent layers in full float32, but leave autocast on."""
+    with ExitStack() as stack:
+        for backend in _LAYER_BACKENDS:  # cuDNN uses TF32 unless it is told otherwise
+            if backend.fp32_precision in _REDUCED:
+                stack.callback(_restore, backend, backend.fp32_precision)
+                backend.fp32_precision = "ieee"
+        _stop_truncating(stack)
+        yield
+
+
+@contextmanager
 def _without_rounding(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         if _autocasts(device):
             stack.enter_context(torch.autocast(device.type, enabled=False))
-        if _truncates():
-            # PyTorch has two settings, `set_float32_matmul_precision` and the newer
-            # `fp32_precision` of each backend. It raises when they disagree, so restore both.
-            for backend in _BACKENDS:
-                stack.callback(_restore, backend, backend.fp32_precision)
-            stack.callback(torch.set_float32_matmul_precision, _older_switch())
-            torch.set_float32_matmul_precision("highest")
+        _stop_truncating(stack)
         yield
+
+
+def _stop_truncating(stack: ExitStack) -> None:
+    if _truncates():
+        # PyTorch has two settings, `set_float32_matmul_precision` and the newer `fp32_precision` of
+        # each backend. It raises when they disagree, so restore both.
+        for backend in _BACKENDS:
+            stack.callback(_restore, backend, backend.fp32_precision)
+        stack.callback(torch.set_float32_matmul_precision, _older_switch())
+        torch.set_float32_matmul_precision("highest")
 
 
 def _restore(backend: Any, precision: str) -> None:
@@ -51,7 +73,7 @@ def _autocasts(device: torch.device) -> bool:
 
 
 def _truncates() -> bool:
-    return any(backend.fp32_precision in ("tf32", "bf16") for backend in _BACKENDS)
+    return any(backend.fp32_precision in _REDUCED for backend in _BACKENDS)
 
 
 def _older_switch() -> str:

@@ -24,7 +24,7 @@ class Backlog:
     """The data sets that have been trained on and not yet remembered."""
 
     def __init__(self, rebuild_every: int | None) -> None:
-        self._interval = _Interval(rebuild_every=rebuild_every).rebuild_every
+        self.interval = _Interval(rebuild_every=rebuild_every).rebuild_every
         self.datasets: list[Any] = []
         self._examples = 0
         self._since_boundary = 0
@@ -44,15 +44,15 @@ class Backlog:
 
     def is_due_after(self, experience: Any) -> bool:
         """Whether to rebuild after this experience, which must have been added already."""
-        if self._interval is not None and self._examples >= self._interval:
+        if self.interval is not None and self._examples >= self.interval:
             return True
         if not is_online(experience):
-            return self._interval is None
+            return self.interval is None
         if experience.access_task_boundaries:
             # Avalanche does not set `is_last_subexp` if the task divides evenly into experiences.
             is_last = self._since_boundary == experience.sub_stream_length
             return is_last or experience.is_last_subexp
-        if self._interval is None and not self._has_warned:
+        if self.interval is None and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 "This online stream hides its task boundaries, so the bases are rebuilt every "
@@ -61,7 +61,7 @@ class Backlog:
                 ProjectionWarning,
                 stacklevel=2,
             )
-        return self._examples >= (self._interval or DEFAULT_INTERVAL)
+        return self._examples >= (self.interval or DEFAULT_INTERVAL)
 
 
 def is_online(experience: Any) -> bool:

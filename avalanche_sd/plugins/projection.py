@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from avalanche.core import BasePlugin, SupervisedPlugin
+from avalanche.models import TrainEvalModel
 from avalanche.training.templates import SupervisedTemplate
+from torch import nn
 
 from avalanche_sd.engine.batches.runner import BatchRunner
 from avalanche_sd.errors import InputError, abridge
@@ -66,12 +68,13 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
         self._wraps_steps = bool(self._extensions.with_hook("around_step"))
         self._has_penalty = bool(self._extensions.with_hook("penalty"))
         self._ending = TaskEnding(self._end_task)
-        self._backlog, self._rebuild_every = Backlog(rebuild_every), rebuild_every
+        self._backlog = Backlog(rebuild_every)
         #: Whether nothing edits the gradients after this plugin's ``after_backward``.
         self._gradients_are_final = True
         #: Whether nothing reads or edits them before it either, as the fast path needs.
         self._gradients_are_untouched = True
         self._has_warned_of_order = False
+        self._switches: list[nn.Module] = []
 
     def __init_subclass__(cls, supports_distributed: bool = True, **kwargs: Any) -> None:
         super().__init_subclass__(supports_distributed=supports_distributed, **kwargs)
@@ -127,6 +130,7 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
             and is_stock(strategy, "backward")
             and not another_plugin_has(strategy, self, "after_backward")
         )
+        self._switches = _switches_in(strategy.model)
         self.projector.bind(strategy.model)
         self.projector.attach(strategy.optimizer)
         if self._extensions.needs_task_labels or not self.has_backlog:
@@ -145,8 +149,8 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
         if self._has_penalty:
             runner, labels = self._step_runner(strategy), _task_labels(strategy)
             batch, output = strategy.mbatch, strategy.mb_output
-            if terms := self._extensions.penalties(runner, batch, output, labels):
-                strategy.loss = strategy.loss + sum(terms[1:], terms[0])
+            if (penalty := self._extensions.penalty(runner, batch, output, labels)) is not None:
+                strategy.loss = strategy.loss + penalty
         if self._gradients_are_untouched:
             self.projector.before_backward(strategy.optimizer, strategy.loss)
 
@@ -173,7 +177,7 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
     def _check_can_end(self, strategy: SupervisedTemplate) -> None:
         experience = strategy.experience
         has_several = self._extensions.needs_task_labels and len(set(experience.task_labels)) > 1
-        if is_online(experience) or self._rebuild_every is not None or has_several:
+        if is_online(experience) or self._backlog.interval is not None or has_several:
             raise InputError(
                 f"{abridge(self._extensions.with_hook('end_task'))} acts at the end of each task, "
                 "so each experience must be one whole task. Use a stream that is not online and "
@@ -193,7 +197,7 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
             if self._extensions.needs_task_labels
             else [(None, indexed(strategy, datasets))]
         )
-        runner = _task_runner(strategy)
+        runner = _task_runner(strategy, for_loss=False)
         try:
             for task, examples in tasks:
                 self.projector.remember(
@@ -216,7 +220,7 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
         return [(None, strategy.dataloader)]
 
     def _step_runner(self, strategy: SupervisedTemplate) -> BatchRunner:
-        runner = StrategyRunner(strategy, strategy.forward)
+        runner = StrategyRunner(strategy, strategy.forward, self._switches)
         return self.projector.runner(runner.forward, runner.criterion)
 
 
@@ -224,11 +228,17 @@ def plugin_of(strategy: SupervisedTemplate) -> ProjectionPlugin | None:
     return next((each for each in strategy.plugins if isinstance(each, ProjectionPlugin)), None)
 
 
+def _switches_in(model: nn.Module) -> list[nn.Module]:
+    """Return the modules that, as in iCaRL, have one classifier to train and another to predict."""
+    return [module for module in model.modules() if isinstance(module, TrainEvalModel)]
+
+
 def _task_labels(strategy: SupervisedTemplate) -> Any:
     is_labelled = hasattr(strategy.experience, "task_labels") and len(strategy.mbatch) > 2
     return strategy.mb_task_id if is_labelled else None
 
 
-def _task_runner(strategy: SupervisedTemplate) -> StrategyRunner:
+def _task_runner(strategy: SupervisedTemplate, for_loss: bool = True) -> StrategyRunner:
     """Return a runner for calls in which the projector itself decides which task computes."""
-    return StrategyRunner(strategy, task_routing.unrouted_forward(strategy))
+    switches = _switches_in(strategy.model) if for_loss else []
+    return StrategyRunner(strategy, task_routing.unrouted_forward(strategy), switches)

@@ -7,12 +7,12 @@ from typing import Any
 from avalanche.core import SupervisedPlugin
 from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.templates import SupervisedTemplate
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import ConcatDataset
 
 from avalanche_sd.engine.batches.sampling import Indexed
 from avalanche_sd.plugins.backlog import is_online
-from avalanche_sd.utils.eval_mode import without_ddp
+from avalanche_sd.utils.eval_mode import training_flags, without_ddp
 
 
 @dataclass
@@ -26,6 +26,8 @@ class StrategyRunner:
     strategy: SupervisedTemplate
     #: The strategy's ``forward``, or a variant of it.
     run: Callable[[], Any]
+    #: Modules that take their training branch even when the rest of the model is evaluated.
+    switches: Sequence[nn.Module] = ()
     #: The batch of the last forward pass, whose task labels a criterion may read.
     _batch: Any = None
 
@@ -35,7 +37,7 @@ class StrategyRunner:
             strategy.mbatch = batch
             strategy._unpack_minibatch()
             self._batch = strategy.mbatch
-            with without_ddp(strategy.model):
+            with without_ddp(strategy.model), training_flags(self.switches):
                 return self.run()
         finally:
             strategy.mbatch = before

@@ -1,7 +1,7 @@
 """Running a model without leaving a trace on its training."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +44,28 @@ def _differentiable_rnns(model: nn.Module) -> Iterator[None]:
     finally:
         for rnn, dropout in dropouts.items():
             rnn.training, rnn.dropout = False, dropout
+
+
+@contextmanager
+def training_flags(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Set the ``training`` flag of exactly these modules, without calling their ``train``."""
+    flags = [(module, module.training) for module in modules]
+    try:
+        for module, _ in flags:
+            module.training = True
+        yield
+    finally:
+        for module, flag in flags:
+            module.training = flag
+
+
+def training_branches(model: nn.Module) -> AbstractContextManager[None]:
+    """Have a model in evaluation mode take the branches that it takes in training.
+
+    Only modules that contain others are switched, so dropout and norm layers stay as they are.
+    """
+    parents = (each for each in model.modules() if next(each.children(), None) is not None)
+    return training_flags(each for each in parents if not isinstance(each, nn.MultiheadAttention))
 
 
 @contextmanager

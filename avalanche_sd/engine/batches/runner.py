@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from avalanche_sd.engine.enforcement.tensor_version import TensorVersion
 from avalanche_sd.errors import InputError
+from avalanche_sd.utils.eval_mode import training_branches
 from avalanche_sd.utils.module_tree import unwrapped
 from avalanche_sd.utils.nested import map_leaves, map_tensors, tensors_in
 
@@ -45,9 +46,26 @@ class BatchRunner:
             self.on_changed_input()
         return output
 
+    def differentiable(self, batch: Any, output: Any) -> Any:
+        """Return ``output``, which is that of ``batch``, or else one that has gradients.
+
+        A model may predict by something that has none, as iCaRL does by class means. The output of
+        its training branch then takes that one's place.
+        """
+        if has_gradients(output):
+            return output
+        with training_branches(self.model):
+            return self.output(batch)
+
     def loss(self, batch: Any) -> Tensor:
         targets = self.targets(batch)
-        return self.loss_of(self.output(batch), targets)
+        loss = self.loss_of(self.differentiable(batch, self.output(batch)), targets)
+        if not loss.requires_grad:
+            raise InputError(
+                "This method needs the gradient of the loss, but it has none. Return the logits "
+                "without no_grad, detach or inference_mode."
+            )
+        return loss
 
     def targets(self, batch: Any) -> Any:
         targets = targets_of(batch)
@@ -110,6 +128,10 @@ def nothing_arrived() -> InputError:
     return InputError(
         "No example reached the model. Is the loader empty, or an iterator that has been used up?"
     )
+
+
+def has_gradients(output: Any) -> bool:
+    return any(each.requires_grad for each in tensors_in([output, getattr(output, "logits", None)]))
 
 
 def logits_of(output: Any) -> Tensor:

@@ -1,7 +1,7 @@
 """Runs forward passes to record each layer's input covariance, and which other tensors are used."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,14 +9,17 @@ from torch import Tensor, nn
 
 from avalanche_sd.engine.batches.runner import BatchRunner
 from avalanche_sd.engine.capture.budget import Budget
+from avalanche_sd.engine.capture.hidden_uses import used_in_switching_modes, used_out_of_sight
 from avalanche_sd.engine.capture.observer import Observer, Use
 from avalanche_sd.engine.capture.padding import Padding, real_rows
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.errors import InputError, NumericalError
 from avalanche_sd.maths.accumulator import CovarianceAccumulator
 from avalanche_sd.maths.covariance import Covariance
+from avalanche_sd.maths.precision import without_tf32
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.eval_mode import evaluating
+from avalanche_sd.utils.module_tree import names_by_id
 
 
 class Captured(NamedTuple):
@@ -26,13 +29,11 @@ class Captured(NamedTuple):
     covariances: dict[str, list[Covariance]]
     #: Names of the parameters and buffers used other than as a captured layer's weight or bias.
     others: set[str]
-    #: Names of the modules that were called and have parameters of their own.
-    called: set[str]
 
     def pooled(self, peers: Peers) -> "Captured":
         """Combine the records of all ranks, summing the covariances. Every rank must call this."""
         seen = list(peers.all_gather([sorted(names) for names in self]))
-        layers, others, called = (set().union(*per_rank) for per_rank in zip(*seen, strict=True))
+        layers, others = (set().union(*per_rank) for per_rank in zip(*seen, strict=True))
         covariances: dict[str, list[Covariance]] = {}
         for name in sorted(layers):
             own = [group.matrix for group in self.covariances.get(name, ())]
@@ -41,7 +42,7 @@ class Captured(NamedTuple):
                 if name in covariances:
                     groups = [a + b for a, b in zip(covariances[name], groups, strict=True)]
                 covariances[name] = groups
-        return Captured(covariances, others, called)
+        return Captured(covariances, others)
 
 
 def capture(
@@ -52,6 +53,7 @@ def capture(
     differentiate: Callable[[Any], None] | None = None,
     average_batches: bool = False,
     dense: bool = False,
+    added: Collection[str] = (),
 ) -> Captured:
     """Run the batches in evaluation mode, and record the input covariances of ``layers``.
 
@@ -63,19 +65,28 @@ def capture(
             computed in the same pass over the data. Without it, gradients are disabled.
         average_batches: Record the mean of each batch in place of its examples.
         dense: Budget memory for ``d x d`` covariances, even where there are fewer than ``d`` rows.
+        added: The names of parameters that need no protection, so that their use does not matter.
     """
     recorder, padding = _Recorder(average_batches, Budget(dense)), Padding(runner)
     observer = Observer(runner.model, layers, recorder.record)
-    # Run eagerly, since the observer cannot see the operators inside a compiled graph.
-    with evaluating(runner.model), torch.compiler.set_stance("force_eager"):
+    model, batch = runner.model, None
+    with evaluating(model):
+        switched = used_in_switching_modes(model)
+    # Run eagerly, since the observer cannot see the operators inside a compiled graph. The rounding
+    # of TF32 would add directions to the covariances that the inputs do not have.
+    with evaluating(model), torch.compiler.set_stance("force_eager"), without_tf32():
         for batch in batches:
             recorder.mask = padding.mask_of(batch)
             with torch.set_grad_enabled(differentiate is not None):
                 with observer.watching():
                     output = runner.output(batch)
                 if differentiate is not None:
-                    differentiate(output)
-    return Captured(recorder.covariances(), observer.others, observer.called)
+                    differentiate(runner.differentiable(batch, output))
+        covariances, names = recorder.covariances(), names_by_id(model)
+        ran = [layer for layer in layers if layer.name in covariances]
+        seen = {*observer.others, *added, *(names[id(p)] for each in ran for p in each.parameters)}
+        hidden = used_out_of_sight(runner, batch, observer.called, seen)
+    return Captured(covariances, observer.others | switched | hidden)
 
 
 class _Recorder:

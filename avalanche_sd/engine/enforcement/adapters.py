@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from avalanche_sd.engine.layers import Layer
-from avalanche_sd.engine.layers.adapters import fresh_adapters_in
+from avalanche_sd.engine.layers.adapters import adapters_in
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.linalg import to_cpu_float64
 
@@ -22,7 +22,10 @@ def project_zero_init_lora(
     keep frozen.
     """
     stuck = []
-    for down, up in fresh_adapters_in({name: layers[name] for name in constraints}):
+    for adapter in adapters_in(layers):
+        down, up = adapter
+        if down.name not in constraints or not adapter.is_fresh:
+            continue
         bases = [constraint.basis for constraint in constraints[down.name]]
         if any(basis.shape[1] == len(basis) for basis in bases):
             stuck += up.parameters

@@ -6,6 +6,7 @@ weight. Autograd is given the constrained input in place of the one that it save
 the constrained gradient directly.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor, nn
 
 from avalanche_sd.engine.enforcement.graph import Product
 from avalanche_sd.engine.enforcement.tensor_version import TensorVersion
-from avalanche_sd.maths.constraint import Operator
 from avalanche_sd.maths.precision import rounds_products
 from avalanche_sd.utils.distributed import is_distributed
 
@@ -21,12 +21,12 @@ from avalanche_sd.utils.distributed import is_distributed
 class InputSide:
     """Makes the next backward pass compute the constrained gradient of one linear layer."""
 
-    def __init__(self, product: Product, operator: Operator) -> None:
+    def __init__(self, product: Product, constrain: Callable[[Tensor], Tensor]) -> None:
         self._parameters, self._has_bias = product.parameters, len(product.parameters) > 1
         self._inputs = rows = product.inputs.detach()
         if self._has_bias:
             rows = nn.functional.pad(rows, (0, 1), value=1.0)
-        self._rows, self._constrained = rows, operator(rows[None])[0]
+        self._rows, self._constrained = rows, constrain(rows)
         self._deltas: Tensor | None = None
         self._versions: list[TensorVersion] = []
         self._is_due = True

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import LBFGS, SGD, Optimizer
 
 from avalanche_sd.errors import InputError
@@ -14,8 +15,7 @@ _PASS_THROUGH = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_ligh
 def innermost(optimizer: Any, model: nn.Module) -> Optimizer:
     """Return the optimizer that actually takes the step, and check that it can be projected.
 
-    Accelerate, Lightning, SAM and Lookahead each wrap another optimizer. Wrappers other than those
-    of Accelerate and Lightning cause a warning, since they may change the weights themselves.
+    Accelerate, Lightning, SAM and Lookahead each wrap another optimizer.
     """
     kind, inside = type(optimizer), getattr(optimizer, "__dict__", {}).values()
     inner = next((value for value in inside if isinstance(value, Optimizer)), None)
@@ -62,6 +62,17 @@ def steps_along_gradient(optimizer: Optimizer, groups: list[Group]) -> bool:
 def may_write_weights(wrapper: Any) -> bool:
     """Return whether a wrapper may do more than pass its step on to the optimizer inside."""
     return not type(wrapper).__module__.startswith(_PASS_THROUGH)
+
+
+def add_gradient(optimizer: Optimizer, term: Tensor) -> Tensor:
+    """Add the gradient of a loss term to the optimizer's parameters, and return its value."""
+    groups = optimizer.param_groups
+    if term.requires_grad and (own := [p for g in groups for p in g["params"] if p.requires_grad]):
+        # A fused optimizer is handed GradScaler's gradients before they are unscaled.
+        scale = getattr(optimizer, "grad_scale", None)
+        gradient = None if scale is None else scale.to(term).view_as(term)
+        torch.autograd.backward(term, gradient, inputs=own)
+    return term.detach()
 
 
 def restart_lbfgs(optimizer: Optimizer) -> None:

@@ -21,6 +21,16 @@ class Adapter(NamedTuple):
     down: Layer
     up: Layer
 
+    @property
+    def is_fresh(self) -> bool:
+        """Whether ``B`` is still zero, as it is at initialisation."""
+        return not self.up.weight.any()
+
+    @property
+    def prefix(self) -> str:
+        """The start of the names of all that belongs to the adapted layer."""
+        return self.down.name[: self.down.name.rindex("lora_A")]
+
 
 def adapters_in(layers: Mapping[str, Layer]) -> Iterator[Adapter]:
     """Yield the adapters that have both halves in ``layers`` and no bias in ``A``."""
@@ -32,4 +42,4 @@ def adapters_in(layers: Mapping[str, Layer]) -> Iterator[Adapter]:
 
 def fresh_adapters_in(layers: Mapping[str, Layer]) -> list[Adapter]:
     """Return the adapters whose ``B`` is still zero, as it is at initialisation."""
-    return [adapter for adapter in adapters_in(layers) if not adapter.up.weight.any()]
+    return [adapter for adapter in adapters_in(layers) if adapter.is_fresh]

@@ -1,21 +1,26 @@
 """AdNS's intra-task distillation, from the model as it is once only the new head is fitted."""
 
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from avalanche_sd.engine.batches.runner import BatchRunner, logits_of, nothing_arrived
+from avalanche_sd.engine.batches.runner import (
+    BatchRunner,
+    has_gradients,
+    logits_of,
+    nothing_arrived,
+)
 from avalanche_sd.engine.batches.tagged import tag_of
-from avalanche_sd.engine.contexts import Step, Task
+from avalanche_sd.engine.contexts import Context, Step, Task
 from avalanche_sd.engine.extension import Extension
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.errors import InputError, NumericalError
 from avalanche_sd.utils.distributed import Peers
-from avalanche_sd.utils.eval_mode import evaluating, swapped_values
+from avalanche_sd.utils.eval_mode import evaluating, swapped_values, training_branches
 from avalanche_sd.utils.module_tree import parameters_of, tensors_of
 
 
@@ -33,6 +38,9 @@ class Distillation(Extension):
     store_logits: bool
 
     resumes_within_a_task: ClassVar[bool] = True
+
+    def needs_calls(self, context: Context) -> bool:
+        return context.tasks > 0
 
     def begin_task(self, task: Task) -> None:
         if task.tasks:
@@ -74,7 +82,11 @@ class _Teacher:
         tensors, peers = tensors_of(model), Peers(model)
         with evaluating(model), torch.enable_grad():
             with peers.fail_together():
-                head = _find_head(runner, batches, protected)
+                if (batch := next(iter(batches), None)) is None:
+                    raise nothing_arrived()
+                #: Whether the model predicts by something other than the logits that it trains.
+                self._needs_branches = not has_gradients(runner.output(batch))
+                head = _find_head(runner, batch, protected)
             head = {name: tensors[name] for name in peers.broadcast(0, list(head))}
             with swapped_values((tensor, tensor.clone()) for tensor in head.values()):
                 with peers.fail_together():
@@ -82,7 +94,8 @@ class _Teacher:
                 peers.average([tensor.data for tensor in head.values()])
                 self._values = {name: tensor.detach().clone() for name, tensor in tensors.items()}
                 stores = settings.store_logits and peers.count == 1
-                self._stored = _all_logits(runner, batches) if stores else {}
+                with self._branches(model):
+                    self._stored = _all_logits(runner, batches) if stores else {}
         with torch.no_grad():
             for name in head.keys() - protected:
                 head[name].copy_(self._values[name])
@@ -96,8 +109,11 @@ class _Teacher:
             for name, tensor in tensors_of(runner.model).items()
             if name in self._values and tensor.shape == self._values[name].shape
         )
-        with evaluating(runner.model), swapped_values(pairs):
+        with evaluating(runner.model), self._branches(runner.model), swapped_values(pairs):
             return logits_of(runner.output(batch))
+
+    def _branches(self, model: nn.Module) -> AbstractContextManager[None]:
+        return training_branches(model) if self._needs_branches else nullcontext()
 
     def _fit(self, head: list[Tensor], runner: BatchRunner, batches: Iterable[Any]) -> None:
         with _training_only(head, runner.model):
@@ -131,13 +147,9 @@ def _all_logits(runner: BatchRunner, batches: Iterable[Any]) -> dict[tuple[int, 
     return {sources.pop(): torch.cat(logits)[torch.cat(rows).argsort()]}
 
 
-def _find_head(
-    runner: BatchRunner, batches: Iterable[Any], protected: Collection[str]
-) -> dict[str, Tensor]:
+def _find_head(runner: BatchRunner, batch: Any, protected: Collection[str]) -> dict[str, Tensor]:
     """Return the parameters that only this task uses, or else those of its last layer."""
-    model, batch = runner.model, next(iter(batches), None)
-    if batch is None:
-        raise nothing_arrived()
+    model = runner.model
     norms = norm_tensors(model)
     trained = {
         name: tensor

@@ -34,6 +34,9 @@ class NormEWC(Extension):
     state_key: ClassVar[str] = "anchors"
     resumes_within_a_task: ClassVar[bool] = True
 
+    def needs_calls(self, context: Context) -> bool:
+        return False
+
     def penalty(self, step: Step) -> Tensor | None:
         if not step.stored:
             return None

@@ -11,6 +11,8 @@ from avalanche_sd.engine.checks import in_float64
 from avalanche_sd.engine.contexts import Context, Task
 from avalanche_sd.engine.extension import Extension
 from avalanche_sd.engine.layers import find_layers
+from avalanche_sd.engine.layers.norms import norm_tensors
+from avalanche_sd.engine.selection import exempt
 from avalanche_sd.engine.state import damaged
 from avalanche_sd.errors import NumericalError
 from avalanche_sd.methods.trgp.gradient_probe import probe_gradients
@@ -24,6 +26,11 @@ if TYPE_CHECKING:
 #: One task's matrices ``Q - I``: by layer, then by the position of the old task that each scales.
 Offsets = dict[str, dict[int, Tensor]]
 
+#: The limit on the norm of the matrices' gradient, in a network whose BatchNorm statistics are
+#: frozen. The matrices scale the strongest input directions, and nothing normalises the result
+#: there, so one early step can shrink the activations so far that the task learns only slowly.
+MAX_NORM = 0.3
+
 
 class Scaling(Extension):
     """Lets each task rescale the frozen weights inside the spaces of the old tasks it trusts.
@@ -35,6 +42,9 @@ class Scaling(Extension):
     state_key: ClassVar[str] = "scalings"
     resumes_within_a_task: ClassVar[bool] = True
 
+    def needs_calls(self, context: Context) -> bool:
+        return context.tasks > 0 and cast("TRGPMethod", context.method).trusted_tasks > 0
+
     def begin_task(self, task: Task) -> None:
         """Choose the trust regions, and add their matrices to the model.
 
@@ -44,6 +54,7 @@ class Scaling(Extension):
         if "offsets" in task.scratch or task.label in task.state.labels:
             return
         offsets = task.stored[task.label] if task.label in task.stored else _choose(task)
+        max_norm = MAX_NORM if _freezes_statistics(task) else None
         training: Offsets = {name: {} for name in offsets}
         for name, by_old_task in offsets.items():
             # An attention module may hold several weights, which need different names.
@@ -51,7 +62,12 @@ class Scaling(Extension):
             for old, offset in by_old_task.items():
                 attribute = f"scaling_{task.label}_{old}{weight}"
                 training[name][old] = task.added.add(
-                    task.label, task.layers[name], attribute, offset, only_with_weight=True
+                    task.label,
+                    task.layers[name],
+                    attribute,
+                    offset,
+                    only_with_weight=True,
+                    max_norm=max_norm,
                 )
         task.scratch["offsets"] = training
 
@@ -91,6 +107,11 @@ class Scaling(Extension):
                 for name, memories in context.memories.items()
             },
         }
+
+
+def _freezes_statistics(task: Task) -> bool:
+    frozen = task.state.held - exempt(task.model, task.method)
+    return any(name.endswith("running_var") for name in frozen & norm_tensors(task.model).keys())
 
 
 def _choose(task: Task) -> Offsets:

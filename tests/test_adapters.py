@@ -1,0 +1,111 @@
+"""LoRA adapters that are added or reset after a task has been remembered."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from torch import nn
+
+from avalanche_sd import InputError, Projector, SpaceDecoupling
+from helpers import EXACT, learn, loss_on, predict, random_task, relative_change, through_a_file
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*can no longer learn.*lora_B"),
+    pytest.mark.filterwarnings("ignore:Already found a `peft_config`"),
+]
+#: With no slack and no truncation, Space Decoupling keeps outputs exactly too.
+HARD = SpaceDecoupling(
+    stability_epsilon=1, plasticity_epsilon=1, stability_zeta=0, plasticity_zeta=0
+)
+
+
+def add(model, name, **options):
+    """Add an adapter, and train it alone beside the older ones."""
+    inject_adapter_in_model(LoraConfig(r=4, target_modules=["0", "2"], **options), model, name)
+    for layer in (model[0], model[2]):
+        layer.set_adapter(list(layer.lora_A))
+    train_only(model, name)
+    return model
+
+
+def train_only(model, adapter):
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(f".{adapter}." in name)
+
+
+def network():
+    return add(nn.Sequential(nn.Linear(48, 48), nn.Tanh(), nn.Linear(48, 3)), "t0")
+
+
+def merge_and_reset(model):
+    for layer in (model[0], model[2]):
+        layer.base_layer.weight.data += layer.get_delta_weight("t0")
+        layer.reset_lora_parameters("t0", True)
+
+
+def adam(model):
+    return torch.optim.Adam([each for each in model.parameters() if each.requires_grad], 0.03)
+
+
+def task():
+    return random_task(6, (48,))
+
+
+@pytest.mark.parametrize("decoupling", [None, HARD])
+@pytest.mark.parametrize("method", ["gpm", "trgp"])
+@pytest.mark.parametrize("way", ["late", "early but frozen", "merged"])
+def test_each_task_learns_in_a_fresh_adapter_and_keeps_the_others(way, method, decoupling):
+    model, tasks, outputs = network(), [task() for _ in range(3)], []
+    if way == "early but frozen":
+        add(add(model, "t1"), "t2")
+    projector = Projector(model, method, decoupling=decoupling, **EXACT)
+    for label, own in enumerate(tasks):
+        if way == "early but frozen":
+            train_only(model, f"t{label}")
+        elif label:
+            add(model, f"t{label}") if way == "late" else merge_and_reset(model)
+        if (way, method, label) == ("merged", "trgp", 2):
+            with pytest.raises(InputError, match="Add a new adapter for each task"):
+                learn(projector, adam(model), [[own]], first=label)
+            return
+        start = loss_on(model, own).item()
+        learn(projector, adam(model), [[own]], first=label, epochs=30)
+        assert loss_on(projector.export(label), own) < start / 2
+        outputs.append(predict(projector.export(label), own[0]))
+    for label, before in enumerate(outputs):
+        assert relative_change(predict(projector.export(label), tasks[label][0]), before) < 1e-4
+
+
+@pytest.mark.parametrize("state_first", [False, True])
+def test_a_task_with_a_late_adapter_resumes(state_first):
+    model, old, new = network(), task(), task()
+    projector = Projector(model, **EXACT)
+    learn(projector, adam(model), [[old]], epochs=10)
+    state, outputs = through_a_file(projector.state_dict()), predict(model, old[0])
+    projector.attach(optimizer := adam(add(model, "t1")))
+    for _ in range(5):
+        optimizer.zero_grad()
+        projector.step(optimizer, loss_on(model, new))
+
+    resumed = add(network(), "t1")
+    projector, optimizer = Projector(resumed, **EXACT), adam(resumed)
+    calls = [
+        lambda: resumed.load_state_dict(copy.deepcopy(model.state_dict())),
+        lambda: (projector.load_state_dict(state), projector.attach(optimizer)),
+    ]
+    for call in reversed(calls) if state_first else calls:
+        call()
+    learn(projector, optimizer, [[new]], first=1, epochs=20)
+    assert relative_change(predict(resumed, old[0]), outputs) < 1e-4
+
+
+def test_a_late_adapter_that_is_not_zero_is_refused_before_it_trains():
+    model = network()
+    projector = Projector(model, **EXACT)
+    learn(projector, adam(model), [[task()]])
+    projector.attach(optimizer := adam(add(model, "t1", init_lora_weights=False)))
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(InputError, match=r"lora_A\.t1' took no part.*Activate it before remember"):
+        projector.step(optimizer, loss_on(model, task()))
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
