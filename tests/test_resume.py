@@ -20,7 +20,7 @@ from avalanche.training.plugins.clock import Clock
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.config.method_configs import BASELINES
 from avalanche_sd.experiments.running import progress
-from avalanche_sd.experiments.running.folder import locked
+from avalanche_sd.experiments.running.locks import locked
 from avalanche_sd.methods import METHODS
 from avalanche_sd.utils.lr_schedule import Rate
 from copies import truncate, write_cifar_pickles

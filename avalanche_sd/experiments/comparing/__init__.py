@@ -13,8 +13,8 @@ from avalanche_sd.experiments.comparing.job import Job
 from avalanche_sd.experiments.comparing.plan import Request, plan
 from avalanche_sd.experiments.exits import IncompleteError
 from avalanche_sd.experiments.reports import report
-from avalanche_sd.experiments.running import machine, torchrun
-from avalanche_sd.experiments.running.folder import RunFolder, check_is_folder, locked
+from avalanche_sd.experiments.running import locks, machine, torchrun
+from avalanche_sd.experiments.running.folder import RunFolder, check_is_folder
 from avalanche_sd.experiments.running.launch import finished_results
 
 
@@ -44,16 +44,14 @@ def compare(request: Request, data: Path | None, out: Path | None, resources: Re
     else:
         executor = slurm.executor(out, resources.slurm, resources.jobs)
         outcomes = slurm.run_all(pending, executor, resources.devices)
-    if (out / ".lock").exists():
-        with locked(out):
-            pass
+    locks.check_free(out)
     _check(pending)
 
     from avalanche_sd.experiments.running.charts import (
         describe_comparison,  # Avalanche is slow to import
     )
 
-    with locked(out):
+    with locks.locked(out):
         describe_comparison(out, [job.config for job in jobs])
         for job in pending:
             job.folder.write_config()

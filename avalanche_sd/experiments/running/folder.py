@@ -7,12 +7,10 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from avalanche_sd.errors import InputError, abridge
 from avalanche_sd.experiments.config import documents, yaml_text
 from avalanche_sd.experiments.config.schema import Config
-from avalanche_sd.experiments.running import torchrun
+from avalanche_sd.experiments.running import locks, torchrun
 from avalanche_sd.utils import atomic_files
 
 CHECKPOINT_FORMAT = 1
@@ -39,14 +37,13 @@ class RunFolder:
         self._check_owner()
 
     def check_free(self) -> None:
-        if (self.path / ".lock").exists() and not torchrun.rank():
-            with locked(self.path):
-                pass
+        if not torchrun.rank():
+            locks.check_free(self.path)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Lock the folder and write its config. Inside the block, no other process writes here."""
-        with nullcontext() if torchrun.rank() else locked(self.path):
+        with nullcontext() if torchrun.rank() else locks.locked(self.path):
             self._check_owner()  # another process may have used the folder in the meantime
             self.write_config()
             yield
@@ -160,27 +157,6 @@ def check_is_folder(path: Path) -> None:
     nearest = next(above for above in (path, *path.absolute().parents) if above.exists())
     if not nearest.is_dir():
         raise InputError(f"--out: {nearest} is a file. Choose a folder.")
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Hold the folder's lock. The system releases it when the process ends, even by a kill."""
-    lock = FileLock(folder / ".lock", blocking=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise InputError(
-            f"Another process is using {folder}. Wait for it, stop it, or choose another --out."
-        ) from None
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Choose another --out."
-        ) from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def read_results(file: Path) -> dict[str, Any]:
