@@ -74,7 +74,7 @@ def load_checkpoint(strategy: SupervisedTemplate, path: Location, stream: Iterab
     _streams[strategy] = stream
     if not Path(path).exists():
         return 0
-    state = atomic_files.load(Path(path), FORMAT, "Load another copy, or delete it to start again.")
+    state = atomic_files.load(Path(path), FORMAT, "Load another copy, or choose another path.")
     plugin = plugin_of(strategy)
     try:
         done = state["clock"]["train_exp_counter"]
