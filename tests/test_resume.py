@@ -261,6 +261,19 @@ def test_a_folder_that_cannot_be_resumed_is_left_as_it_is(
     assert not Path("ran").exists()
 
 
+@pytest.mark.parametrize("name", ["epoch.pt", "checkpoint.pt"])
+def test_a_users_file_is_not_taken_for_a_damaged_checkpoint(name, monkeypatch, capsys):
+    interrupt(monkeypatch, 3, 2)
+    main(command("naive", "out"))
+    file = Path("out", name)
+    for write in (lambda: file.write_text("mine"), lambda: torch.save({"weight": 1}, file)):
+        write()
+        content = file.read_bytes()
+        assert main(command("naive", "out")) == 2
+        assert "Move it elsewhere" in capsys.readouterr().err
+        assert file.read_bytes() == content
+
+
 def test_a_comparison_refuses_a_folder_that_is_in_use(capsys):
     with locked(Path("out")):
         assert main(["compare", "digits", "--out", "out"]) == 2

@@ -173,7 +173,7 @@ def _every_sixth(source: Path, classes: Groups) -> Plan:
     if few := sorted(name for name, images in classes.items() if len(images) < 2):
         raise InputError(
             f"In {source}, class {abridge(few)} has one image, but needs one to train and one to "
-            "test. Add images, or remove the folder."
+            "test. Add images, or move the folder away."
         )
     test: dict[PurePosixPath, str] = {}
     for name, images in classes.items():

@@ -83,6 +83,6 @@ class Source:
         except (*DAMAGE, HTTPException, RuntimeError) as error:
             raise InputError(
                 f"Could not download {self.title} into {cache}: {' '.join(str(error).split())}\n"
-                "Check the network and clear that folder, or pass a copy with --data."
+                "Check the network, move any partial download away, or pass a copy with --data."
             ) from error
         return cache

@@ -63,12 +63,24 @@ def save(path: Path, state: dict[str, Any], format: int, previous: Path | None =
 
 
 def load(path: Path, format: int, remedy: str) -> dict[str, Any]:
-    """Load a file that ``save`` wrote onto the CPU, verifying its checksums and format version."""
-    with reading(path, remedy):
-        with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums
-            if archive.testzip() is not None:
-                raise zipfile.BadZipFile
-        return check_format(path, torch.load(path, "cpu", weights_only=True), format)
+    """Load a file that ``save`` wrote onto the CPU, verifying its checksums and format version.
+
+    Only a broken archive raises ``DamagedError``. Any other file may be someone else's.
+    """
+    may_be_ours = False
+    try:
+        with reading(path, remedy):
+            with path.open("rb") as file:  # a crash can leave a file empty, or full of zeros
+                may_be_ours = b"PK\x03\x04".startswith(file.read(4).rstrip(b"\0"))
+            with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums
+                if archive.testzip() is not None:
+                    raise zipfile.BadZipFile
+            may_be_ours = False
+            return check_format(path, torch.load(path, "cpu", weights_only=True), format)
+    except DamagedError as error:
+        if may_be_ours:
+            raise
+        raise InputError(str(error)) from error.__cause__
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from avalanche_sd.utils import atomic_files
 CHECKPOINT_FORMAT = 1
 EPOCH_FORMAT = 1
 RESULTS_FORMAT = 1
-_START_AGAIN = "Delete it and run the command again, or choose another --out."
+_START_AGAIN = "Move it elsewhere and run the command again, or choose another --out."
 
 
 class RunFolder:
@@ -70,7 +70,7 @@ class RunFolder:
         except atomic_files.DamagedError:
             if len(files) == 1:
                 raise
-        remedy = f"So is {files[0].name}. Delete both to start again, or choose another --out."
+        remedy = f"So is {files[0].name}. Move both elsewhere, or choose another --out."
         state = atomic_files.load(files[1], CHECKPOINT_FORMAT, remedy)
         warnings.warn(f"{files[0]} is damaged. Going back to the one before.", stacklevel=2)
         files[0].unlink()  # or the next save would put it in place of the good one

@@ -168,7 +168,7 @@ class Run:
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(
                 f"The checkpoint in {folder.path} does not fit this config. "
-                "Delete it to start again, or choose another --out."
+                "Move it elsewhere to start again, or choose another --out."
             ) from error
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
