@@ -95,10 +95,18 @@ def test_archives_and_strays(kind, root, tmp_path):
     assert_usual(shutil.make_archive(tmp_path / "packed", kind, root.parent, root.name))
 
 
-def test_images_that_cannot_be_read_are_warned_of(root):
-    (root / "ant/phone.HEIC").touch()
-    with pytest.warns(UserWarning, match=r"phone\.HEIC are left out"):
-        assert_usual(root)
+@pytest.mark.parametrize("name", ["ant/phone.HEIC", "ant/scan.jp2", "yak/only.avif"])
+def test_images_that_cannot_be_read_are_refused(name, root):
+    (root / name).parent.mkdir(exist_ok=True)
+    (root / name).touch()
+    with pytest.raises(InputError, match=f"{name} cannot be read"):
+        load(root)
+
+
+def test_originals_may_stay_beside_their_conversions(root):
+    next((root / "ant").iterdir()).with_suffix(".HEIC").touch()
+    (root / "logo.avif").touch()
+    assert_usual(root)
 
 
 def test_accents_mean_the_same_however_they_are_stored(tmp_path):

@@ -1,6 +1,5 @@
 """Reads a user's own images from a folder or archive that has a subfolder for each class."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,7 +18,9 @@ from avalanche_sd.utils.text import byte_size
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"}
 _SUFFIXES |= {".ppm", ".pgm"}
-_UNREADABLE = (".heic", ".heif", ".avif", ".jxl")
+#: Images that cannot be decoded. A class would lose them, so they are refused.
+_UNREADABLE = {".heic", ".heif", ".avif", ".jxl", ".jp2", ".j2k", ".jpe", ".tga", ".pbm", ".pnm"}
+_UNREADABLE |= {".dcm", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
 #: A folder of such files beside the class folders holds notes or annotations, and is no class.
 _DOCUMENTS = {".txt", ".md", ".csv", ".json", ".xml", ".yaml", ".yml", ".pdf", ".py", ".ipynb"}
 _TRAIN = ("train", "training")
@@ -52,9 +53,10 @@ class ImageFolders:
         paths = list_files(source).paths
         images = [path for path in paths if path.suffix.lower() in _SUFFIXES]
         depth = _wrappers(images)
-        _check_the_rest(source, set(paths) - set(images), depth)
+        others = set(paths) - set(images)
+        _check_no_folder_is_unreadable(source, others, depth)
         plan = _plan(source, _by_folder(images, depth), depth)
-        _check_no_class_vanishes(source, set(paths) - set(images), plan, depth)
+        _check_nothing_vanishes(source, others, plan, depth)
         return cls(source, plan, in_label_order(plan.train.values()))
 
     def load(self, size: int) -> DataSet:
@@ -93,17 +95,8 @@ def _wrappers(images: list[PurePosixPath]) -> int:
     return depth
 
 
-def _check_the_rest(source: Path, others: set[PurePosixPath], depth: int) -> None:
-    """Check the files that are not supported images, in case data would be silently left out.
-
-    Images in unsupported formats cause a warning. A dangling link or an unreadable folder where a
-    class or split could be causes an error. All other files are ignored.
-    """
-    if unreadable := sorted(str(path) for path in others if path.suffix.lower() in _UNREADABLE):
-        warnings.warn(
-            f"In {source}, {abridge(unreadable)} are left out. Convert them to JPEG or PNG.",
-            stacklevel=2,
-        )
+def _check_no_folder_is_unreadable(source: Path, others: set[PurePosixPath], depth: int) -> None:
+    """Refuse a dangling link or an unreadable folder that stands where a class or split could."""
     in_place_of_folders = {
         path
         for path in others
@@ -113,10 +106,10 @@ def _check_the_rest(source: Path, others: set[PurePosixPath], depth: int) -> Non
         list(open_files(source, in_place_of_folders))  # raises if one cannot be opened
 
 
-def _check_no_class_vanishes(
+def _check_nothing_vanishes(
     source: Path, others: set[PurePosixPath], plan: Plan, depth: int
 ) -> None:
-    """Refuse a folder that stands where a class would, but holds no image that can be read."""
+    """Refuse a class folder with no image that can be read, or with some that cannot."""
     if plan.layout == "split-folders":
         splits = {path.parts[depth] for path in (*plan.train, *plan.test)}
         others, depth = {path for path in others if splits & {*path.parts[: depth + 1]}}, depth + 1
@@ -129,6 +122,18 @@ def _check_no_class_vanishes(
                 f"{abridge(kinds)}. Convert them to JPEG or PNG, or move the folder away if it is "
                 "no class."
             )
+    converted = {path.with_suffix("") for path in plan.images}
+    lost = [
+        str(path)
+        for path in others
+        if path.suffix.lower() in _UNREADABLE and len(path.parts) > depth + 1
+        if path.with_suffix("") not in converted
+    ]
+    if lost:
+        raise InputError(
+            f"In {source}, {abridge(sorted(lost))} cannot be read. Put a JPEG or PNG of the same "
+            "name beside each, or move them away."
+        )
 
 
 def _plan(source: Path, folders: Groups, depth: int) -> Plan:
