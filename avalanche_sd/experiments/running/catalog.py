@@ -30,6 +30,7 @@ from avalanche_sd.experiments.config.schema import (
 from avalanche_sd.experiments.config.user_methods import build_extension, build_method
 from avalanche_sd.experiments.running import torchrun
 from avalanche_sd.experiments.running.baselines import build_baseline
+from avalanche_sd.experiments.running.seeding import seed_all
 from avalanche_sd.methods import Method
 from avalanche_sd.methods.registry import make_method
 from avalanche_sd.models import MLP, AlexNet, PreActResNet18, ReducedResNet18
@@ -179,7 +180,7 @@ def try_out(strategy: SupervisedTemplate, benchmark: CLScenario) -> None:
 def _imported_benchmark(
     config: Config, section: ImportedBenchmark, data: Path | None
 ) -> CLScenario:
-    torch.manual_seed(config.seed)
+    seed_all(config.seed)
     offers = {"seed": config.seed} | (dict.fromkeys(["data", "dataset_root"], data) if data else {})
     benchmark = imports.call("benchmark", section.name, section.arguments, CLScenario, offers)
     train, test = (len(benchmark.streams.get(name, ())) for name in ("train", "test"))

@@ -41,3 +41,10 @@ class Seeding(SupervisedPlugin):
         np.random.seed(seeds[-1])
         if torch_too:
             torch.manual_seed(int(seeds[-1]))
+
+
+def seed_all(seed: int) -> None:
+    """Seed the generators of Python, NumPy and torch. A user's benchmark may draw on any."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
