@@ -122,12 +122,23 @@ def test_a_killed_comparison_is_finished_by_a_rerun_though_one_run_fails(capsys)
     assert "RuntimeWarning" not in (last / "log.txt").read_text()
     assert (first / "results.json").stat().st_mtime_ns == stamp
     with Path("out/report/table.csv").open() as file:
-        rows = {row["Method"]: float(row["ACC"]) for row in csv.DictReader(file)}
+        *finished, failed = csv.DictReader(file)
+    assert failed["Method"] == "gpm/train.lr=1000000.0/seed0"
+    assert f"left out: {failed['Method']}." in output.out
+    rows = {row["Method"]: float(row["ACC"]) for row in finished}
     expected = {"GPM (lr=0.1)": results_in(first)["acc"], "GPM (lr=0.05)": results_in(last)["acc"]}
     assert rows == pytest.approx(expected, abs=1e-4)
 
     assert main([*words, "train.batch_size=16"]) == 2
     assert "train.batch_size (32 there, 16 here)" in capsys.readouterr().err
+
+
+def test_a_comparison_in_which_every_run_fails_says_so_in_its_tables(monkeypatch):
+    monkeypatch.setattr(local, "run_all", lambda jobs, *_: iter(jobs))
+    assert main(["compare", "digits", "--methods=naive", "--seeds=0-1", "--out=out"]) == 1
+    for suffix in ("md", "csv", "tex"):
+        text = Path(f"out/report/table.{suffix}").read_text()
+        assert all(part in text for part in ("naive/seed0", "naive/seed1", "Failed"))
 
 
 def test_each_gpu_gets_one_run_at_a_time(monkeypatch):

@@ -6,15 +6,18 @@ import shutil
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.reports import figures, formats
-from avalanche_sd.experiments.reports.groups import benchmarks_in, find_results
+from avalanche_sd.experiments.reports.finding import find_runs
+from avalanche_sd.experiments.reports.groups import benchmarks_in
 from avalanche_sd.experiments.reports.published import FIGURES
-from avalanche_sd.experiments.reports.tables import table_of
+from avalanche_sd.experiments.reports.tables import tables_of
+from avalanche_sd.experiments.running.folder import RunFolder
 from helpers import ROOT
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
@@ -42,7 +45,8 @@ def write(preset, seed, matrix, *overrides, **fields):
 
 
 def tables(base=None):
-    return [table_of(each) for each in benchmarks_in(find_results(Path("out")), base)]
+    runs = find_runs(Path("out"))
+    return tables_of(benchmarks_in(runs.results, base), runs.missing)
 
 
 def rows(base=None):
@@ -93,7 +97,7 @@ def test_the_command_writes_every_format_and_figure(comparison, capsys):
 
 
 def test_the_figures_draw_the_means(comparison):
-    (benchmark,) = benchmarks_in(find_results(Path("out")))
+    (benchmark,) = benchmarks_in(find_runs(Path("out")).results)
     drawn = dict(figures.figures_of(benchmark))
     assert drawn["accuracy"].axes[0].lines[0].get_ydata().tolist() == [70, 55]
     assert drawn["matrix"].axes[0].images[0].get_array().tolist() == [[70, None], [30, 80]]
@@ -167,3 +171,67 @@ def test_a_method_with_an_addition_of_ours_is_never_labelled_as_the_papers():
     write("digits/gpm-sd", 0, [[60], [60, 70]], "method.decoupling.split=false")
     write("digits/trgp-sd", 0, [[60], [60, 70]])
     assert list(rows()) == ["GPM (softness=0.01)", "GPM+SD (decoupling.split=false)", "TRGP+SD"]
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """Drawing is slow, so each figure's file is only a mark."""
+    for name in ("_curves", "_matrices", "_trade_off"):
+        monkeypatch.setattr(figures, name, lambda groups: Figure())
+    monkeypatch.setattr(Figure, "savefig", lambda self, file, **_: file.write(b"Matplotlib"))
+
+
+@pytest.mark.usefixtures("blank_figures")
+def test_every_format_names_the_runs_without_results(capsys):
+    write("digits/gpm", 0, [[50], [50, 50]])
+    presets = {f"gpm-sd/seed{seed}": "digits/gpm-sd" for seed in range(12)} | {"far": "pmnist/gpm"}
+    for name, preset in presets.items():
+        RunFolder(Path("out", name), Config(**documents.load(preset))).write_config()
+    Path("out/run.yaml").write_text("steps: [another, tool]")
+    assert main(["report", "out"]) == 0
+    texts = [Path(f"out/report/table.{suffix}").read_text("utf-8") for suffix in formats.FILES]
+    for text in (capsys.readouterr().out, *texts):
+        assert all(name in text for name in [*presets, "Failed or not finished"])
+    digits, pmnist = tables()
+    assert (len(digits.missing), pmnist.missing) == (12, ["far"])
+    assert [rows()["far"][key] for key in ("Seeds", "ACC")] == ["0", ""]
+
+
+@pytest.mark.usefixtures("blank_figures")
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_report_replaces_the_last_one_and_nothing_else(is_listed):
+    write("digits/naive", 0, [[50], [50, 50]])
+    other = write("pmnist/gpm", 0, [[50], [50, 50]])
+    assert main(["report", "out"]) == 0
+    assert Path("out/report/2-spaces.pdf").exists()
+    if not is_listed:  # as the first release left it
+        Path("out/report/.report-files").unlink()
+    other.unlink()
+    Path("out/report/spaces.png").write_text("mine")
+    assert main(["report", "out"]) == 0
+    stems = {file.stem for file in Path("out/report").glob("[!.]*")}
+    assert stems == {"table", "accuracy", "matrix", "stability", "spaces"}
+    assert Path("out/report/spaces.png").read_text() == "mine"
+
+
+@pytest.mark.usefixtures("blank_figures")
+@pytest.mark.parametrize("name", ["accuracy.png", "table.csv"])
+def test_a_report_overwrites_no_file_of_the_users(name, capsys):
+    write("digits/naive", 0, [[50], [50, 50]])
+    Path(name).write_text("mine, by Matplotlib")
+    assert main(["report", "out", "--out=."]) == 2
+    assert f"holds {name}, which no report wrote" in capsys.readouterr().err
+    assert Path(name).read_text() == "mine, by Matplotlib"
+
+
+def test_a_repeated_seed_counts_once_and_is_named_if_it_differs():
+    _, _, other = (write("digits/gpm", 0, [[50], [50, last]]) for last in (50, 50, 70))
+    assert (rows()["GPM"]["Seeds"], rows()["GPM"]["ACC"]) == ("1", "50.0")
+    (note,) = (note for note in tables()[0].notes if "repeats" in note)
+    assert note.startswith(str(other))
+
+
+def test_runs_on_other_data_are_no_seeds_of_one_row():
+    for seed, digest in enumerate(["abc", "abc", "xyz"]):
+        write("digits/gpm", seed, [[50], [50, 50]], data={"sha256": digest})
+    assert [table.columns["Seeds"][0].mean for table in tables()] == [2, 1]

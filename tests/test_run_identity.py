@@ -11,6 +11,8 @@ from PIL import Image
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.config import documents, yaml_text
 from avalanche_sd.experiments.config.schema import Config
+from avalanche_sd.experiments.reports.finding import find_runs
+from avalanche_sd.experiments.reports.groups import benchmarks_in
 from avalanche_sd.experiments.running.launch import _default_folder
 from helpers import results_in
 
@@ -78,6 +80,32 @@ def test_a_finished_run_is_not_reused_for_other_data(capsys):
         assert main([*words, *settings, "--data=first", f"--out={out}"]) == 0
         assert main([*words, *settings, "--data=second", f"--out={out}"]) == 2
         assert "began on other data" in capsys.readouterr().err
+
+
+NOISY = """
+import pathlib, random, torch
+from avalanche.benchmarks import nc_benchmark
+
+def points(seed):
+    labels = torch.arange(4).repeat(5)
+    noise = float(pathlib.Path("noise.txt").read_text()) * random.random() * torch.randn(20, 4)
+    data = torch.utils.data.TensorDataset(torch.eye(4)[labels] + noise, labels)
+    data.targets = labels.tolist()
+    return nc_benchmark(data, data, 2, False, seed=seed)
+"""
+
+
+def test_ones_own_data_is_told_from_what_the_seed_does_to_it(capsys):
+    Path("noisy.py").write_text(NOISY)
+    words = ["run", "digits/naive", "benchmark.name=noisy.py:points", *BRIEF]
+    for seed, noise in enumerate(["0.1", "0.1", "0.1", "0.5"]):
+        Path("noise.txt").write_text(noise)
+        assert main([*words, f"seed={seed}"]) == 0
+    benchmarks = benchmarks_in(find_runs(Path("runs")).results)
+    assert sorted(sorted(each.groups[0].by_seed) for each in benchmarks) == [[0, 1, 2], [3]]
+    assert main([*words, "seed=3"]) == 0
+    assert main([*words, "seed=0"]) == 2
+    assert "began on other data" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["epoch.pt", "checkpoint.previous.pt", "checkpoint.pt"])

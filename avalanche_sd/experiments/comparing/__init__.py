@@ -13,6 +13,7 @@ from avalanche_sd.experiments.comparing.job import Job
 from avalanche_sd.experiments.comparing.plan import Request, plan
 from avalanche_sd.experiments.exits import IncompleteError
 from avalanche_sd.experiments.reports import report
+from avalanche_sd.experiments.reports.finding import Runs
 from avalanche_sd.experiments.running import locks, machine, torchrun
 from avalanche_sd.experiments.running.folder import RunFolder, check_is_folder
 from avalanche_sd.experiments.running.launch import finished_results
@@ -59,10 +60,14 @@ def compare(request: Request, data: Path | None, out: Path | None, resources: Re
         print(f"Runs in {out}: {len(jobs)}, with {done} finished.", file=sys.stderr)
         for number, job in enumerate(outcomes, done + 1):
             print(f"[{number}/{len(jobs)}] {job.name}: {job.outcome()}", file=sys.stderr)
-        finished = [job.folder.results_file for job in jobs if job.folder.results_file.exists()]
-        if finished:
-            report(out, files=finished)
-    if failed := [job.name for job in jobs if job.folder.results_file not in finished]:
+        failed = {
+            job.name: job.config.benchmark.name
+            for job in jobs
+            if not job.folder.results_file.exists()
+        }
+        finished = [job.folder.results_file for job in jobs if job.name not in failed]
+        report(out, runs=Runs(finished, failed))
+    if failed:
         raise IncompleteError(
             f"{len(failed)} of {len(jobs)} runs failed: {abridge(failed)}. Each folder's log.txt "
             "says why. The same command tries them again."

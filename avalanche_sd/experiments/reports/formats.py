@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from tabulate import tabulate
 
-from avalanche_sd.experiments.reports.tables import Cell, Number, Table
+from avalanche_sd.experiments.reports.tables import MISSING, Cell, Number, Table
 
 #: In the terminal these columns form a second table, so that the rows fit the window.
 _COSTS = ("Old data", "Validation", "Seconds", "Peak MB", "State MB")
@@ -40,9 +40,12 @@ def terminal(tables: Sequence[Table]) -> str:
         scores = [heading for heading in table.columns if heading not in _COSTS]
         costs = ["Method", *(heading for heading in table.columns if heading in _COSTS)]
         parts.append(printable(table.title))
-        parts += [_grid(table, headings, "simple", printable) for headings in (scores, costs)]
+        if table.columns:
+            parts += [_grid(table, headings, "simple", printable) for headings in (scores, costs)]
     notes = dict.fromkeys(note for table in tables for note in table.notes)
-    return "\n\n".join([*parts, "\n".join(textwrap.fill(printable(note), 100) for note in notes)])
+    # The name of a run stays on one line.
+    wrapper = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
+    return "\n\n".join([*parts, "\n".join(wrapper.fill(printable(note)) for note in notes)])
 
 
 def markdown(tables: Sequence[Table]) -> str:
@@ -53,7 +56,9 @@ def markdown(tables: Sequence[Table]) -> str:
 
     parts = []
     for table in tables:
-        parts += [f"## {escape(table.title)}", _grid(table, list(table.columns), "pipe", escape)]
+        parts.append(f"## {escape(table.title)}")
+        if table.columns:
+            parts.append(_grid(table, list(table.columns), "pipe", escape))
         parts += map(escape, table.notes)
     return "\n\n".join(parts) + "\n"
 
@@ -74,9 +79,11 @@ def latex(tables: Sequence[Table]) -> str:
         sides = "".join(_side(cells)[0] for cells in table.columns.values())
         caption = escape(" ".join([f"{table.title}.", *table.notes]))
         lines += [r"\begin{table*}", r"\centering", rf"\caption{{{caption}}}"]
-        lines += [r"\resizebox{\linewidth}{!}{%", rf"\begin{{tabular}}{{{sides}}}", r"\toprule"]
-        lines += [" & ".join(table.columns) + r" \\", r"\midrule", *rows, r"\bottomrule"]
-        lines += [r"\end{tabular}}", r"\end{table*}"]
+        if rows:
+            lines += [r"\resizebox{\linewidth}{!}{%", rf"\begin{{tabular}}{{{sides}}}", r"\toprule"]
+            lines += [" & ".join(table.columns) + r" \\", r"\midrule", *rows, r"\bottomrule"]
+            lines.append(r"\end{tabular}}")
+        lines.append(r"\end{table*}")
     return "\n".join(lines) + "\n"
 
 
@@ -98,6 +105,10 @@ def comma_separated(tables: Sequence[Table]) -> str:
                     record[heading] = inert(cell or "")
             record["Note"] = "SD is a reconstruction" * ("+SD" in str(record["Method"]))
             records.append(record)
+        records += [
+            {"Benchmark": inert(table.title), "Method": inert(run), "Seeds": 0, "Note": MISSING}
+            for run in table.missing
+        ]
     fullest_first = sorted(records, key=len, reverse=True)
     text = io.StringIO()
     writer = csv.DictWriter(

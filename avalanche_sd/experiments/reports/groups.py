@@ -1,7 +1,6 @@
 """Sorts results by benchmark and network, and within each into groups that differ only by seed."""
 
 import json
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from avalanche_sd.errors import InputError, abridge, suggest
+from avalanche_sd.errors import InputError, suggest
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.imports import short_name
 from avalanche_sd.experiments.config.method_configs import BASELINES
@@ -37,6 +36,8 @@ class Group:
     label: str = ""
     #: The group that its accuracy is compared with, seed by seed.
     base: "Group | None" = None
+    #: The files that repeat one of its seeds with other figures, and so are left out.
+    repeats: list[Path] = field(default_factory=list)
 
     @property
     def results(self) -> list[Result]:
@@ -61,32 +62,6 @@ class Benchmark:
     groups: list[Group]
 
 
-def find_results(folder: Path) -> list[Path]:
-    """Return each ``results.json`` in a folder, and each copy named ``<any>-seed<number>.json``."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is no folder. Pass the --out of run or compare.")
-    files = {*folder.rglob("results.json"), *folder.rglob("[!.]*-seed[0-9]*.json")}
-    files = set(filter(_is_ours, files))
-    if not files:
-        raise InputError(f"{folder} holds no results.json. Let a run finish, or pass its folder.")
-    if started := {file.parent for file in folder.rglob("run.yaml")} - {f.parent for f in files}:
-        names = sorted(str(path.relative_to(folder)) for path in started)
-        warnings.warn(f"These runs are not finished, and left out: {abridge(names)}.", stacklevel=2)
-    return sorted(files)
-
-
-def _is_ours(file: Path) -> bool:
-    """Return false for another tool's JSON file. One in a run's folder is ours even if damaged."""
-    if file.name == "results.json" and file.with_name("run.yaml").exists():
-        return True
-    try:
-        content = json.loads(file.read_bytes())
-    except (ValueError, RecursionError) as error:
-        # A file that is cut short may be ours, and is reported. One of JSON lines is not.
-        return file.read_bytes().startswith(b"{") and "Extra data" not in str(error)
-    return isinstance(content, dict) and isinstance(content.get("format"), int)
-
-
 def benchmarks_in(files: Iterable[Path], base: str | None = None) -> list[Benchmark]:
     found: dict[tuple[str, str], dict[str, Group]] = defaultdict(dict)
     for file in files:
@@ -97,14 +72,10 @@ def benchmarks_in(files: Iterable[Path], base: str | None = None) -> list[Benchm
             name, model = (short_name(each) for each in names)
         tasks = len(result.accuracy_matrix)
         title = f"{name}, {tasks} task{'s' * (tasks > 1)}, {model}"
-        # A user's benchmark may permute its inputs by the seed, which changes its hash.
-        content = "" if result.data.get("layout") == "imported" else str(result.data.get("sha256"))
-        groups, key = found[title, content], json.dumps(settings, sort_keys=True)
+        groups, key = found[title, result.data_digest], json.dumps(settings, sort_keys=True)
         group = groups.setdefault(key, Group(result.method, settings))
-        if group.by_seed.setdefault(result.seed, result) is not result:
-            warnings.warn(
-                f"{file} repeats another run's config and seed, and is left out.", stacklevel=2
-            )
+        if group.by_seed.setdefault(result.seed, result).accuracy_matrix != result.accuracy_matrix:
+            group.repeats.append(file)
 
     methods = {group.method for groups in found.values() for group in groups.values()}
     if base is not None and base not in methods:
@@ -116,7 +87,7 @@ def benchmarks_in(files: Iterable[Path], base: str | None = None) -> list[Benchm
         rows = list(by_key.values())
         for group in rows:
             group.label, group.base = _label(group, rows), _base(group, rows, base)
-        suffix = f" (data {content[:8]})" if titles.count(title) > 1 else ""
+        suffix = f" (data {content[:8] or 'unknown'})" if titles.count(title) > 1 else ""
         benchmarks.append(Benchmark(title + suffix, sorted(rows, key=_place)))
     return benchmarks
 

@@ -48,6 +48,12 @@ class Result(BaseModel):
         return int(self.config["seed"])
 
     @property
+    def data_digest(self) -> str:
+        """What runs on the same data share whatever their seeds, or "" if that was not recorded."""
+        key = "sha256_at_seed_0" if self.data.get("layout") == "imported" else "sha256"
+        return str(self.data.get(key, ""))
+
+    @property
     def curve(self) -> list[float]:
         """After each task, the mean accuracy on the tasks so far."""
         return [fmean(row) for row in self.accuracy_matrix]

@@ -1,9 +1,10 @@
 """A benchmark's table, in no particular format."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+from avalanche_sd.experiments.config.imports import short_name
 from avalanche_sd.experiments.reports.groups import Benchmark, Group
 from avalanche_sd.experiments.reports.published import published_for
 from avalanche_sd.experiments.reports.result import RECONSTRUCTION
@@ -33,6 +34,8 @@ class Table(NamedTuple):
     #: By heading. A column without a value is left out.
     columns: dict[str, list[Cell]]
     notes: list[str]
+    #: The runs that failed or have not finished. A note names them too.
+    missing: Sequence[str] = ()
 
 
 _EXPLANATION = (
@@ -43,7 +46,32 @@ _EXPLANATION = (
 )
 
 
-def table_of(benchmark: Benchmark) -> Table:
+MISSING = "Failed or not finished"
+
+
+def tables_of(benchmarks: Sequence[Benchmark], missing: Mapping[str, str]) -> list[Table]:
+    """Return a table for each benchmark. ``missing`` has the benchmark of each run without results.
+
+    The runs of a benchmark that has no results at all get a table without rows.
+    """
+    tables, rest = [], dict(missing)
+    for benchmark in benchmarks:
+        name = benchmark.groups[0].settings["benchmark.name"]
+        own = [run for run in missing if missing[run] == name]
+        rest = {run: rest[run] for run in rest if rest[run] != name}
+        tables.append(_naming(own, _table_of(benchmark)))
+    for name in dict.fromkeys(rest.values()):
+        empty = Table(f"{short_name(name)}, no finished run", {}, [])
+        tables.append(_naming([run for run in rest if rest[run] == name], empty))
+    return tables
+
+
+def _naming(missing: list[str], table: Table) -> Table:
+    notes = [f"{MISSING}, and so left out: {', '.join(missing)}."] if missing else []
+    return table._replace(notes=[*notes, *table.notes], missing=missing)
+
+
+def _table_of(benchmark: Benchmark) -> Table:
     rows = [_row(group) for group in benchmark.groups]
     columns = {heading: [row[heading] for row in rows] for heading in rows[0]}
     notes = [_EXPLANATION]
@@ -53,6 +81,11 @@ def table_of(benchmark: Benchmark) -> Table:
         f"Published {group.label}: {figure.source}."
         for group in benchmark.groups
         if (figure := published_for(group))
+    ]
+    notes += [
+        f"{file} repeats a seed of {group.label} with other figures, and is left out."
+        for group in benchmark.groups
+        for file in group.repeats
     ]
     filled = {heading: cells for heading, cells in columns.items() if any(cells)}
     return Table(benchmark.title, filled, notes)

@@ -85,11 +85,12 @@ def finished_results(
     ``digests`` keeps those of the benchmarks that have been read, for further calls.
     """
     results = folder.load_results()
-    if results is not None and data is not None and config.benchmark.name != "digits":
+    is_own = isinstance(config.benchmark, Imported)  # it may find its files without --data
+    if results is not None and (data or is_own) and config.benchmark.name != "digits":
         from avalanche_sd.experiments.running.catalog import build_benchmark  # slow to import
 
         # A user's benchmark may depend on the seed.
-        key = repr([config.benchmark, isinstance(config.benchmark, Imported) and config.seed])
+        key = repr([config.benchmark, is_own and config.seed])
         if key not in digests:
             digests[key] = build_benchmark(config, data).source["sha256"]
         folder.check_same_data(results["data"].get("sha256"), digests[key])

@@ -61,5 +61,18 @@ def _benchmark(config: Config, data: Path | None, device: torch.device) -> CLSce
     for turn in (0, 1):  # the first rank downloads and fills the cache
         with peers.fail_together():
             if turn == min(peers.rank, 1):
-                benchmark = catalog.build_benchmark(config, data)
+                benchmark = _identified_benchmark(config, data)
+    return benchmark
+
+
+def _identified_benchmark(config: Config, data: Path | None) -> CLScenario:
+    """Build the benchmark, with a digest by which a report tells other data from another seed."""
+    # A user's benchmark may permute or split its data by the seed, which changes its own digest.
+    reference = None
+    if config.seed and isinstance(config.benchmark, Imported):
+        reference = catalog.build_benchmark(config.model_copy(update={"seed": 0}), data).source
+    benchmark = catalog.build_benchmark(config, data)
+    if benchmark.source.get("layout") == "imported":
+        digest = (reference or benchmark.source)["sha256"]
+        benchmark.source = benchmark.source | {"sha256_at_seed_0": digest}
     return benchmark
