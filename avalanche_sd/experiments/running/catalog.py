@@ -28,7 +28,7 @@ from avalanche_sd.experiments.config.schema import (
     ResNetConfig,
 )
 from avalanche_sd.experiments.config.user_methods import build_extension, build_method
-from avalanche_sd.experiments.running import torchrun
+from avalanche_sd.experiments.running import online, torchrun
 from avalanche_sd.experiments.running.baselines import build_baseline
 from avalanche_sd.experiments.running.seeding import seed_all
 from avalanche_sd.methods import Method
@@ -147,7 +147,8 @@ def with_heads_frozen(method: Method, config: Config, model: nn.Module) -> Metho
 
 def build_plugins(config: Config, benchmark: CLScenario) -> list[Any]:
     schedule = {key: getattr(config.train, key) for key in Schedule.model_fields}
-    protocol = TrainingProtocol(benchmark.streams.get("valid"), **schedule)
+    validation = None if online.pieces_of(benchmark) else benchmark.streams.get("valid")
+    protocol = TrainingProtocol(validation, **schedule)
     return [DistributedPlugin(), streams.TensorBatches(), protocol]
 
 
@@ -183,6 +184,7 @@ def _imported_benchmark(
     seed_all(config.seed)
     offers = {"seed": config.seed} | (dict.fromkeys(["data", "dataset_root"], data) if data else {})
     benchmark = imports.call("benchmark", section.name, section.arguments, CLScenario, offers)
+    benchmark = online.with_whole_tasks(benchmark, config)
     train, test = (len(benchmark.streams.get(name, ())) for name in ("train", "test"))
     if not max(1, section.first_tasks or 0) <= train <= test:
         raise InputError(
