@@ -23,15 +23,23 @@ class Progress(SupervisedPlugin):
         limit: The most epochs that a task may take.
         lengths: The epochs of each task that has ended.
         within: The epochs of the next task that are done already.
+        pieces: On an online stream, the number of experiences in each task.
     """
 
     def __init__(
-        self, title: str, tasks: int, limit: int, lengths: Sequence[int], within: int
+        self,
+        title: str,
+        tasks: int,
+        limit: int,
+        lengths: Sequence[int],
+        within: int,
+        pieces: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self._title, self._tasks, self._limit, self._lengths = title, tasks, limit, list(lengths)
         #: The finished epochs of this task, and those of them from before its present phase.
         self._epochs = self._earlier_phases = 0
+        self._pieces, self._finished_pieces = pieces or [1] * tasks, 0
         self._resumed_at = sum(lengths) + within
         self._started = self._last_line = time.monotonic()
         self._bar = tqdm(
@@ -51,6 +59,9 @@ class Progress(SupervisedPlugin):
         self._bar.set_description_str(self._place())
         self._earlier_phases = self._epochs = 0
 
+    def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self._finished_pieces += 1
+
     def after_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self._epochs = self._earlier_phases + strategy.clock.train_exp_epochs + 1
 
@@ -62,6 +73,7 @@ class Progress(SupervisedPlugin):
         clock = strategy.clock
         share = (clock.train_epoch_iterations + 1) / len(strategy.dataloader)
         within = self._earlier_phases + clock.train_exp_epochs + share
+        within = (self._finished_pieces * self._limit + within) / self._pieces[len(self._lengths)]
         done = sum(self._lengths) + within
         self._bar.total = done + self._epochs_left(within)
         self._bar.update(done - self._bar.n)
@@ -72,6 +84,7 @@ class Progress(SupervisedPlugin):
     def end_task(self, epochs: int, summary: str) -> None:
         line = f"{self._place()}: {summary}"
         self._lengths.append(epochs)
+        self._finished_pieces = 0
         self._report(line, within=0)
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from avalanche_sd.checkpoints import grow_heads
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config.method_configs import Imported
 from avalanche_sd.experiments.config.schema import ImportedBenchmark
-from avalanche_sd.experiments.running import machine
+from avalanche_sd.experiments.running import machine, online
 from avalanche_sd.experiments.running.charts import Charts
 from avalanche_sd.experiments.running.epochs import EpochCheckpoints, EpochState
 from avalanche_sd.experiments.running.folder import RunFolder
@@ -34,6 +34,7 @@ class Run:
         self._charts = Charts(folder.path, setup.config, setup.evaluator)
         self._record: dict[str, list[Any]] = {"dimensions": [], "epochs": [], "seconds": []}
         self._task_started = 0.0
+        self._pieces = online.pieces_of(setup.benchmark)
 
     def finish(self) -> dict[str, Any]:
         """Train the tasks that remain, and write the results. The folder must be claimed."""
@@ -44,7 +45,8 @@ class Run:
             place = f"epoch {epochs} of task {done + 1}" if epochs else f"task {done}"
             print(f"Resuming after {place} of {setup.tasks}.", file=sys.stderr)
         title, lengths = self._config.method.variant, self._record["epochs"]
-        progress = Progress(title, setup.tasks, strategy.train_epochs, lengths, epochs)
+        counts = [len(each) for each in self._pieces] if self._pieces else None
+        progress = Progress(title, setup.tasks, strategy.train_epochs, lengths, epochs, counts)
         checkpoints = EpochCheckpoints(self._save_epoch, epoch, self._resume_epoch)
         strategy.plugins[:0] = [checkpoints, self._seeding, progress]
 
@@ -62,7 +64,12 @@ class Run:
         strategy, benchmark = self._strategy, self._setup.benchmark
         self._task_started = time.perf_counter()
         self._seeding.start_task(task)
-        strategy.train(benchmark.train_stream[task], reset_optimizer_state=True)
+        if self._pieces:
+            # Avalanche takes each piece for a boundary if the stream hides the real ones.
+            pieces = self._pieces[task]
+            strategy.train(pieces, reset_optimizer_state=pieces[0].access_task_boundaries)
+        else:
+            strategy.train(benchmark.train_stream[task], reset_optimizer_state=True)
         # Avalanche's own benchmarks are sorted by class, which ruins batch statistics.
         shuffle = isinstance(self._config.benchmark, ImportedBenchmark)
         strategy.eval(benchmark.test_stream[: task + 1], shuffle=shuffle)
@@ -143,7 +150,8 @@ class Run:
         self._charts.open()
 
     def _can_resume(self) -> bool:
-        return not (self._config.plugins or isinstance(self._config.method, Imported))
+        config = self._config
+        return not (config.plugins or isinstance(config.method, Imported) or self._pieces)
 
     def _resume(self) -> EpochState | None:
         """Restore the last finished task. Return the state of the next one's last epoch, if any."""
@@ -152,10 +160,8 @@ class Run:
             stored = None if peers.rank else (folder.load_checkpoint(), folder.load_epoch())
         checkpoint, epoch = peers.broadcast(0, stored)
         if checkpoint is not None and not self._can_resume():
-            print(
-                "Starting again: checkpoints hold no state of your own strategy or plugin.",
-                file=sys.stderr,
-            )
+            part = "an online stream" if self._pieces else "your own strategy or plugin"
+            print(f"Starting again: checkpoints hold no state of {part}.", file=sys.stderr)
             return None
         for state in filter(None, (checkpoint, epoch)):
             folder.check_same_data(state.get("data"), self._setup.benchmark.source["sha256"])
