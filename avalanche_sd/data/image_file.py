@@ -50,7 +50,7 @@ def _opened(content: bytes, name: Path) -> Iterator[Image.Image]:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
             image.load()
             yield image
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
         raise InputError(f"{name} has too many pixels to decode safely. Shrink it.") from error

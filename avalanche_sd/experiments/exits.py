@@ -3,6 +3,7 @@
 This module does not import torch.
 """
 
+import re
 import signal
 import sys
 import threading
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from avalanche_sd.errors import InputError, NumericalError
+from avalanche_sd.utils.free_memory import out_of_memory
 
 
 class IncompleteError(Exception):
@@ -25,11 +27,11 @@ class _Terminated(KeyboardInterrupt):
 def exit_status(action: Callable[[], object]) -> int:
     """Run ``action``, print any expected error on stderr, and return the exit status.
 
-    The status is 0 on success, 1 for a failed run, 2 for bad input, 130 for Ctrl-C and 143 for
-    SIGTERM. Unexpected exceptions propagate.
+    The status is 0 on success, 1 for a failed run, 2 for bad input or too little memory, 130 for
+    Ctrl-C and 143 for SIGTERM. Unexpected exceptions propagate.
     """
     try:
-        with warnings.catch_warnings(), _unwinding_on_sigterm():
+        with warnings.catch_warnings(), _unwinding_on_sigterm(), _explaining_exhaustion():
             warnings.filterwarnings("ignore", "no QP solver found")  # only GEM needs one
             warnings.filterwarnings("ignore", "Call to deprecated")  # within Avalanche itself
             warnings.showwarning = _show_warning
@@ -44,6 +46,22 @@ def exit_status(action: Callable[[], object]) -> int:
         status = 143 if isinstance(error, _Terminated) else 130
         return _fail("interrupted. Run the same command to resume.", status)
     return 0
+
+
+@contextmanager
+def _explaining_exhaustion() -> Iterator[None]:
+    """Turn a failed allocation into an ``InputError``, even if another error has wrapped it."""
+    try:
+        yield
+    except Exception as error:
+        if (cause := out_of_memory(error)) is None:
+            raise
+        size = re.search(r"allocate (\d[\d.]* \w+)", str(cause))
+        raise InputError(
+            f"out of memory{f', on asking for {size[1]}' if size else ''}. Lower "
+            "train.batch_size, train.eval_batch_size, method.samples or the model's size, or run "
+            "fewer --jobs at once."
+        ) from error
 
 
 @contextmanager

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from avalanche_sd.errors import InputError
+from avalanche_sd.utils.free_memory import out_of_memory
 
 
 class DamagedError(InputError):
@@ -96,6 +97,8 @@ def reading(path: Path, remedy: str) -> Iterator[None]:
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except Exception as error:  # a damaged file can raise nearly anything
+        if out_of_memory(error):
+            raise
         raise DamagedError(
             f"{path} is damaged, or holds more than tensors and plain data. {remedy}"
         ) from error

@@ -1,5 +1,7 @@
-"""Finds out how much more memory this process can allocate."""
+"""Finds out how much more memory this process can allocate, and when it has run out."""
 
+import errno
+import re
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -9,6 +11,8 @@ _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 #: For cgroups v2 and v1: the subfolder, the file with the limit, and the key in ``memory.stat`` of
 #: the memory that cannot be reclaimed.
 _FILES = [("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")]
+#: Torch raises a ``RuntimeError`` with these words on a GPU, and on the CPUs of various systems.
+_EXHAUSTED = re.compile("out of memory|can't allocate memory|not enough memory|bad_alloc")
 
 
 def free_memory() -> int:
@@ -32,6 +36,19 @@ def free_memory() -> int:
                     with suppress(OSError, ValueError):
                         room.append(int((folder / limit).read_text()) - _used(folder, key))
     return min(room)
+
+
+def out_of_memory(error: BaseException | None) -> BaseException | None:
+    """Return the failed allocation that is this error or caused it, if there is one."""
+    if (
+        error is None
+        or isinstance(error, MemoryError)
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or type(error).__name__ == "OutOfMemoryError"  # naming torch's class would import torch
+        or (isinstance(error, RuntimeError) and _EXHAUSTED.search(str(error)))
+    ):
+        return error
+    return out_of_memory(error.__cause__)
 
 
 def _used(group: Path, key: str) -> int:

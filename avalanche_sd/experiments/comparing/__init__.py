@@ -85,6 +85,6 @@ def _check(jobs: Sequence[Job]) -> None:
         same_data = setup is not None and setup.config.benchmark == job.config.benchmark
         benchmark = setup.benchmark if setup is not None and same_data else None
         try:
-            setup = Setup(job.config, job.data, torch.device("cpu"), benchmark)
+            setup = Setup(job.config, job.data, torch.device("cpu"), benchmark, trains=False)
         except InputError as error:
             raise InputError(f"{job.name}: {error}") from error

@@ -10,7 +10,7 @@ from avalanche.training.plugins import EvaluationPlugin
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config.method_configs import Imported
 from avalanche_sd.experiments.config.schema import Config, Facts
-from avalanche_sd.experiments.running import catalog, torchrun
+from avalanche_sd.experiments.running import catalog, online, sizing, torchrun
 from avalanche_sd.experiments.running.baselines import baseline_of
 from avalanche_sd.metrics import AccuracyMatrix, SubspaceDimensions, TrustRegions
 from avalanche_sd.plugins.projection import plugin_of
@@ -18,7 +18,11 @@ from avalanche_sd.utils.distributed import Peers
 
 
 class Setup:
-    """All that a run trains with. Pass ``benchmark`` to reuse one that is loaded already."""
+    """All that a run trains with.
+
+    Pass ``benchmark`` to reuse one that is loaded already, and ``trains=False`` to check a config
+    that may train on another device or machine.
+    """
 
     def __init__(
         self,
@@ -26,7 +30,9 @@ class Setup:
         data: Path | None,
         device: torch.device,
         benchmark: CLScenario | None = None,
+        trains: bool = True,
     ) -> None:
+        sizing.check_tasks(config)
         self.config = config
         self.accuracy, self.dimensions = AccuracyMatrix(), SubspaceDimensions()
         silent = None if torchrun.rank() else BaseLogger()  # Avalanche warns if there is none
@@ -39,9 +45,14 @@ class Setup:
             benchmark = benchmark or _benchmark(config, data, device)
             facts = catalog.facts_of(benchmark)
         self.facts: Facts = facts
-        self.strategy = catalog.build_strategy(config, facts, device, self.evaluator)
+        footprint = sizing.Footprint(config, facts, trains and device.type == "cpu")
+        with footprint.building():
+            self.strategy = catalog.build_strategy(config, facts, device, self.evaluator)
         self.benchmark = benchmark or _benchmark(config, data, device)
         self.tasks = config.benchmark.first_tasks or facts.tasks
+        first = (online.pieces_of(self.benchmark) or [self.benchmark.train_stream])[0][0]
+        batch_size = min(config.train.batch_size, len(first.dataset)) // torchrun.processes()
+        footprint.check_training(self.strategy.model, batch_size)
         if config.benchmark.facts is None or isinstance(config.model, Imported):
             catalog.try_out(self.strategy, self.benchmark)
         self.strategy.plugins[:0] = catalog.build_plugins(config, self.benchmark)
