@@ -107,7 +107,7 @@ def test_a_killed_comparison_is_finished_by_a_rerun_though_one_run_fails(capsys)
     words += ["--seeds", "0", "--out", "out", "--jobs", "1", "train.epochs=8"]
     first, last = (Path(f"out/gpm/train.lr={rate}/seed0") for rate in (0.1, 0.05))
     with subprocess.Popen([sys.executable, "-m", "avalanche_sd", *words]) as process:
-        while not (last / "epoch.pt").exists():
+        while not (last / "checkpoint.pt").exists():
             assert process.poll() is None
             time.sleep(0.005)
         process.send_signal(signal.SIGKILL)
@@ -171,7 +171,7 @@ def test_a_job_that_is_preempted_is_requeued_and_resumes(monkeypatch):
     executor = submitit.LocalExecutor("slurm", max_num_timeout=3)
     executor.update_parameters(timeout_min=5)
     submitted = executor.submit(slurm._Training(), job.arguments("cpu"))
-    while not Path("out/epoch.pt").exists():
+    while not Path("out/checkpoint.pt").exists():
         assert not submitted.done(), submitted.stderr()
         time.sleep(0.005)
     psutil.Process(int(submitted.job_id)).children(recursive=True)[-1].send_signal(signal.SIGUSR2)

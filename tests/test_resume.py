@@ -19,7 +19,9 @@ from avalanche.training.plugins.clock import Clock
 
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.config.method_configs import BASELINES
+from avalanche_sd.experiments.running import epochs as epoch_saving
 from avalanche_sd.experiments.running import progress
+from avalanche_sd.experiments.running.folder import RunFolder
 from avalanche_sd.experiments.running.locks import locked
 from avalanche_sd.methods import METHODS
 from avalanche_sd.utils.lr_schedule import Rate
@@ -30,14 +32,28 @@ pytestmark = pytest.mark.usefixtures("empty_folder")
 
 VARIANTS = [f"{method}{suffix}" for method in METHODS for suffix in ("", "-sd")]
 SMALL = ["train.epochs=3", "benchmark.first_tasks=3", "model.hidden=[24]", "train.batch_size=128"]
+SAVING_EVERY_EPOCH = """
+from avalanche_sd.cli import main
+from avalanche_sd.experiments.running import epochs
+epochs.seconds_until_save = lambda _: 0
+raise SystemExit(main())
+"""
 
 
 def command(method, out, *more):
     return ["run", f"digits/{method}", *SMALL, *more, "--device=cpu", "--out", str(out)]
 
 
+def save_every_epoch(monkeypatch):
+    monkeypatch.setattr(epoch_saving, "seconds_until_save", lambda _: 0)
+
+
 def interrupt(monkeypatch, task, epoch, occurrence=1):
-    """Stop once, in the first step of that epoch, which a task may run twice. All count from 1."""
+    """Stop once, in the first step of that epoch, which a task may run twice. All count from 1.
+
+    From here on every epoch is saved. So a run from before shows that saving changes nothing.
+    """
+    save_every_epoch(monkeypatch)
     tick, occurrences = Clock.after_training_iteration, count(1)
 
     def tick_or_stop(self, strategy, **kwargs):
@@ -87,6 +103,35 @@ def test_projected_steps_resume_bit_for_bit_without_their_rounding(monkeypatch):
     assert_same_run("whole", "parts")
 
 
+@pytest.mark.parametrize(
+    ("cost", "first_rank_says", "expected"),
+    [(0, None, [3, 6, 9]), (6, None, [3, 8]), (0, False, []), (0, True, list(range(1, 10)))],
+)
+def test_saves_follow_the_first_ranks_clock(cost, first_rank_says, expected, monkeypatch):
+    """An epoch takes 25 seconds, and a save takes ``cost``."""
+    seconds, saved, tick = [0], [], Clock.after_training_epoch
+
+    def take_time(self, strategy, **kwargs):
+        tick(self, strategy, **kwargs)
+        seconds[0] += 25
+
+    def save(self, state):
+        saved.append(state["clock"]["train_exp_epochs"])
+        seconds[0] += cost
+
+    class SecondRank(epoch_saving.Peers):
+        def broadcast(self, rank, value):
+            return first_rank_says if rank == 0 and isinstance(value, bool) else value
+
+    monkeypatch.setattr(Clock, "after_training_epoch", take_time)
+    monkeypatch.setattr(epoch_saving, "time", SimpleNamespace(monotonic=lambda: seconds[0]))
+    monkeypatch.setattr(RunFolder, "save_epoch", save)
+    if first_rank_says is not None:
+        monkeypatch.setattr(epoch_saving, "Peers", SecondRank)
+    assert main(command("naive", "out", "train.epochs=10", "benchmark.first_tasks=1")) == 0
+    assert saved == expected
+
+
 def test_a_plateau_and_the_best_weights_survive(monkeypatch):
     more = ["train.schedule=plateau", "train.keep=best", "train.patience=1", "train.lr=3"]
     more += ["train.min_lr=0.5", "train.epochs=12", "benchmark.first_tasks=2"]
@@ -120,6 +165,7 @@ def test_the_time_left_is_right_when_tasks_stop_early(stop, expected, monkeypatc
     if stop == "in the last epoch":
         interrupt(monkeypatch, 2, 4)
     elif stop == "after it":
+        save_every_epoch(monkeypatch)
         monkeypatch.setattr(Clock, "after_training_exp", end_or_stop)
     if stop:
         assert main(command("naive", "run", *more)) == 130
@@ -159,6 +205,7 @@ def test_a_kill_between_any_two_changes_to_the_folder(monkeypatch):
         return replace(self, target)
 
     with monkeypatch.context() as patch:
+        save_every_epoch(patch)
         patch.setattr(Path, "replace", copy_then_replace)
         assert main(command("trgp-sd", "whole", *more)) == 0
     folders = sorted(Path().glob("killed-*"))
@@ -178,7 +225,7 @@ def test_real_signals_and_a_second_process(capsys):
         (signal.SIGKILL, -9, "checkpoint.pt"),
     ]:
         with subprocess.Popen(
-            [sys.executable, "-m", "avalanche_sd", *words],
+            [sys.executable, "-c", SAVING_EVERY_EPOCH, *words],
             env=os.environ | {"OMP_NUM_THREADS": "1"},
         ) as process:
             while not Path("parts", awaited).exists():
@@ -205,6 +252,7 @@ def test_a_full_disk_loses_nothing(writes, monkeypatch, capsys):
         sync(descriptor)
 
     with monkeypatch.context() as patch:
+        save_every_epoch(patch)
         patch.setattr(os, "fsync", fill_up)
         assert main(command("gpm", "parts")) == 1
     assert "No space left on device: 'parts/" in capsys.readouterr().err

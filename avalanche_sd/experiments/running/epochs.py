@@ -4,6 +4,7 @@ The task begins anew from the checkpoint of the one before, so each extension's 
 exactly what it did before. Only what the epochs have changed must then be stored and restored.
 """
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,23 +19,33 @@ from avalanche_sd.utils.distributed import Peers
 EpochState = dict[str, Any]
 
 
+def seconds_until_save(last_save_took: float) -> float:
+    """Return a minute, or longer if saving would otherwise take over a twentieth of the time."""
+    return max(60.0, 20 * last_save_took)
+
+
 class EpochCheckpoints(SupervisedPlugin):
     """Saves or restores as an epoch starts, when all other plugins have ended the one before.
 
     Args:
-        save: Gets the state before each epoch but the first.
+        save: Gets the state before an epoch, once enough time has passed since the task began or
+            since the last save. It is ``None`` if the run cannot resume within a task.
         stored: The state to resume from, if any.
         on_resume: Gets that state, once it is restored.
     """
 
     def __init__(
         self,
-        save: Callable[[EpochState], None],
+        save: Callable[[EpochState], None] | None,
         stored: EpochState | None,
         on_resume: Callable[[EpochState], None],
     ) -> None:
         super().__init__()
         self._save, self._stored, self._on_resume = save, stored, on_resume
+        self._saved_at = self._last_save_took = 0.0
+
+    def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self._saved_at = time.monotonic()  # the task before has just been saved
 
     def before_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         plugin = plugin_of(strategy)
@@ -47,9 +58,18 @@ class EpochCheckpoints(SupervisedPlugin):
         elif strategy.clock.train_exp_epochs >= strategy.train_epochs:
             strategy.stop_training()  # Avalanche's loop counts from 0 even after resuming
         elif strategy.clock.train_exp_epochs:
-            if plugin is not None:
+            if plugin is not None:  # saved or not, so that the result does not depend on the time
                 plugin.projector.discard_rounding_residuals()
+            self._save_if_due(strategy)
+
+    def _save_if_due(self, strategy: SupervisedTemplate) -> None:
+        now = time.monotonic()
+        is_due = now - self._saved_at >= seconds_until_save(self._last_save_took)
+        # Saving is a collective call, so one rank's clock must decide for all.
+        if self._save is not None and Peers(strategy.model).broadcast(0, is_due):
             self._save(_state(strategy))
+            self._saved_at = time.monotonic()
+            self._last_save_took = self._saved_at - now
 
 
 def _state(strategy: SupervisedTemplate) -> EpochState:

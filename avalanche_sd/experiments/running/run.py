@@ -1,4 +1,4 @@
-"""Trains one config, with a checkpoint after each task and each epoch."""
+"""Trains one config, with a checkpoint after each task and timed ones within it."""
 
 import sys
 import time
@@ -47,7 +47,8 @@ class Run:
         title, lengths = self._config.method.variant, self._record["epochs"]
         counts = [len(each) for each in self._pieces] if self._pieces else None
         progress = Progress(title, setup.tasks, strategy.train_epochs, lengths, epochs, counts)
-        checkpoints = EpochCheckpoints(self._save_epoch, epoch, self._resume_epoch)
+        save = self._save_epoch if self._can_resume_within_a_task() else None
+        checkpoints = EpochCheckpoints(save, epoch, self._resume_epoch)
         strategy.plugins[:0] = [checkpoints, self._seeding, progress]
 
         with closing(self._charts), closing(progress):
@@ -135,14 +136,10 @@ class Run:
         }
 
     def _save_epoch(self, state: EpochState) -> None:
-        projector = self._setup.projector
-        extensions = projector.extensions if projector else None
-        stateful = [each for each in (self._setup.baseline, extensions) if each is not None]
-        if self._can_resume() and all(each.resumes_within_a_task for each in stateful):
-            self._charts.flush()
-            state["data"] = self._setup.benchmark.source["sha256"]
-            state["seconds"] = time.perf_counter() - self._task_started
-            self._folder.save_epoch(state | {"curves": self._charts.curves()})
+        self._charts.flush()
+        state["data"] = self._setup.benchmark.source["sha256"]
+        state["seconds"] = time.perf_counter() - self._task_started
+        self._folder.save_epoch(state | {"curves": self._charts.curves()})
 
     def _resume_epoch(self, state: EpochState) -> None:
         self._task_started = time.perf_counter() - state["seconds"]
@@ -152,6 +149,12 @@ class Run:
     def _can_resume(self) -> bool:
         config = self._config
         return not (config.plugins or isinstance(config.method, Imported) or self._pieces)
+
+    def _can_resume_within_a_task(self) -> bool:
+        projector = self._setup.projector
+        extensions = projector.extensions if projector else None
+        stateful = [each for each in (self._setup.baseline, extensions) if each is not None]
+        return self._can_resume() and all(each.resumes_within_a_task for each in stateful)
 
     def _resume(self) -> EpochState | None:
         """Restore the last finished task. Return the state of the next one's last epoch, if any."""
