@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from avalanche_sd import InputError, load_run
-from avalanche_sd.experiments.comparing import slurm
+from avalanche_sd.experiments.comparing import local, slurm
 from avalanche_sd.experiments.comparing.job import Job
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.schema import Config
@@ -125,3 +125,41 @@ def test_loading_a_run_leaves_the_generators_of_gpus_alone(monkeypatch):
     assert not seeds
     torch.manual_seed(5)  # the stand-in does see a call that reaches the GPUs
     assert seeds == [5]
+
+
+@pytest.mark.parametrize(
+    ("device", "chosen", "expected"), [("cuda", None, "8"), ("cpu", None, "1"), ("cuda", "3", "3")]
+)
+def test_runs_on_gpus_share_the_cores(device, chosen, expected, monkeypatch):
+    threads = []
+
+    def start(command, env, **_):
+        threads.append(env["OMP_NUM_THREADS"])
+        return SimpleProcess()
+
+    class SimpleProcess:
+        returncode = 0
+        poll = communicate = lambda self: 0
+
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    if chosen:
+        monkeypatch.setenv("OMP_NUM_THREADS", chosen)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr(subprocess, "Popen", start)
+    list(local.run_all([Cluster(monkeypatch).job] * 3, [torch.device(device)], 2))
+    assert threads == [expected] * 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "cores"),
+    [
+        ({}, None),
+        ({"gpus_per_node": 1}, 4),
+        ({"gres": "gpu:a100:1"}, 4),
+        ({"gpus_per_node": 1, "cpus_per_task": 2}, 2),
+        ({"gpus_per_task": 1, "cpus_per_gpu": 6}, None),
+    ],
+)
+def test_a_slurm_job_with_a_gpu_gets_several_cores(settings, cores, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    assert slurm.executor(Path("out"), settings, None).parameters.get("cpus_per_task") == cores

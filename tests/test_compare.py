@@ -144,7 +144,7 @@ def test_a_comparison_in_which_every_run_fails_says_so_in_its_tables(monkeypatch
 def test_each_gpu_gets_one_run_at_a_time(monkeypatch):
     busy, seen = {}, []
 
-    def start(job, device):
+    def start(job, device, threads):
         assert device not in busy or busy[device].poll() is not None
         busy[device] = subprocess.Popen(
             [sys.executable, "-S", "-c", f"import time; time.sleep({job})"]

@@ -27,7 +27,7 @@ def run_all(
         while waiting or running:
             while waiting and free:
                 slot = waiting.popleft(), free.popleft()
-                running[_start(*slot)] = slot
+                running[_start(*slot, _threads(slot[1], at_once))] = slot
             time.sleep(0.05)
             for process in [each for each in running if each.poll() is not None]:
                 job, device = running.pop(process)
@@ -43,22 +43,31 @@ def run_all(
             process.communicate()
 
 
-def _start(job: Job, device: torch.device) -> subprocess.Popen[bytes]:
+def _start(job: Job, device: torch.device, threads: int) -> subprocess.Popen[bytes]:
     # With -m, Python would warn in each log that the package has imported the worker already.
     program = f"from {__package__}.worker import main; main()"
     command = [sys.executable, "-P", "-c", program, *job.arguments(str(device))]
-    # Rounding depends on the number of threads, and results should not depend on --jobs.
-    environment = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONIOENCODING": "utf-8"}
+    environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "PYTHONIOENCODING": "utf-8"}
     with job.folder.log_file.open("ab") as log:
         return subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
         )
 
 
+def _threads(device: torch.device, at_once: int) -> int:
+    """Return a run's CPU threads. Runs on GPUs share the cores, for the work that stays there."""
+    # On the CPU rounding depends on the number of threads, and results should not depend on --jobs.
+    return 1 if device.type == "cpu" else max(1, _cores() // at_once)
+
+
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
 def _default_count(devices: Sequence[torch.device]) -> int:
     if devices[0].type != "cpu":
         return len(devices)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = os.environ.get("OMP_NUM_THREADS", "")
-    by_cores = (cores or 1) // max(1, int(threads) if threads.isdecimal() else 1)
+    by_cores = _cores() // max(1, int(threads) if threads.isdecimal() else 1)
     return max(1, min(by_cores, int(free_memory() // BYTES_PER_RUN)))

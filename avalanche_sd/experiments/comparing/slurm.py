@@ -21,6 +21,8 @@ SECONDS_BETWEEN_POLLS = 10
 MOST_TIMEOUTS = 100
 #: Slurm's default limit on an array is 1001 jobs.
 ARRAY_SIZE = 1000
+#: Slurm would give a job with a GPU one core, for all the work that stays on the CPU.
+CORES_BESIDE_A_GPU = 4
 
 
 def executor(out: Path, settings: dict[str, Any], at_once: int | None) -> Any:
@@ -33,11 +35,20 @@ def executor(out: Path, settings: dict[str, Any], at_once: int | None) -> Any:
         raise InputError("--slurm: this machine has no Slurm commands. Log in to the cluster.")
     made = submitit.SlurmExecutor(out.absolute() / "slurm", max_num_timeout=MOST_TIMEOUTS)
     defaults = {"job_name": "avalanche-sd", "time": 240, "array_parallelism": at_once or 256}
+    if _needs_cores(settings):
+        defaults["cpus_per_task"] = CORES_BESIDE_A_GPU
     try:
         made.update_parameters(**defaults | settings)
     except (ValueError, TypeError) as error:
         raise InputError(f"slurm: {' '.join(str(error).split())}") from error
     return made
+
+
+def _needs_cores(settings: dict[str, Any]) -> bool:
+    """Return whether the settings ask for a GPU and say nothing of cores."""
+    given = {key: value for key, value in settings.items() if value}
+    has_gpu = any("gpus" in key for key in given) or "gpu" in str(given.get("gres"))
+    return has_gpu and "cpus" not in str(given)
 
 
 def run_all(jobs: Sequence[Job], executor: Any, devices: Sequence[str]) -> Iterator[Job]:
