@@ -1,12 +1,14 @@
 import pytest
 import torch
 from avalanche.training import Naive
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms.functional import crop, hflip
 
 from avalanche_sd.models import MLP
 from avalanche_sd.streams import TensorBatches, split_cifar100
 from avalanche_sd.streams.augment import CropAndFlip
 from copies import write_cifar_pickles
+from fake_device import FAKE, FakeDevice
 from helpers import build
 
 
@@ -22,6 +24,29 @@ def test_each_image_gets_one_of_torchvisions_crops_and_all_of_them_occur(device)
     distances, matches = (results.flatten(1)[:, None] - possible).abs().amax(2).min(1)
     assert distances.max() < 1e-6
     assert 15 < matches.bincount(minlength=50).min() <= matches.bincount().max() < 70
+
+
+def test_a_seed_fixes_the_crops_and_three_numbers_an_image_are_sent_without_waiting():
+    images, sent = torch.rand(6, 3, 9, 7), []
+    torch.manual_seed(1)
+    offsets, flips = torch.randint(5, (2, 6)) - 2, torch.rand(6) < 0.5
+    crops = [crop(image, *at, 9, 7) for image, at in zip(images, offsets.T.tolist(), strict=True)]
+    expected = [hflip(each) if flip else each for each, flip in zip(crops, flips, strict=True)]
+
+    class Uploads(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten._to_copy.default and kwargs.get("device") == FAKE:
+                sent.append((args[0].numel(), kwargs.get("non_blocking")))
+            return func(*args, **kwargs or {})
+
+    with FakeDevice():
+        augment, images = CropAndFlip(torch.zeros(3, 1, 1).to(FAKE), margin=2), images.to(FAKE)
+        torch.manual_seed(1)
+        with Uploads():
+            results = augment(images)
+        results = results.cpu()
+    assert torch.equal(results, torch.stack(expected))
+    assert sent == [(3 * 6, True)]
 
 
 @pytest.mark.filterwarnings("ignore:This copy of")

@@ -8,24 +8,41 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class CropAndFlip:
-    """Shifts each image by up to ``margin`` pixels, and mirrors half of them."""
+    """Shifts each image by up to ``margin`` pixels, and mirrors some of them."""
 
     #: The padding value, which is a black pixel after normalisation: ``[channels, 1, 1]``.
     black: Tensor
     margin: int = 4
+    #: The probability that an image is mirrored.
+    flips: float = 0.5
 
     def __call__(self, images: Tensor) -> Tensor:
         if images.ndim == 3:
             return self(images[None])[0]
         count, channels, height, width = images.shape
-        margin, device = self.margin, images.device
+        padded, device = self._padded(images), images.device
+
+        # These are drawn on the CPU, so that a seed gives the same crops on every device.
+        offsets = torch.randint(2 * self.margin + 1, (2, count, 1))
+        draws = torch.cat([offsets, torch.rand(1, count, 1) < self.flips])
+        top, left, is_mirrored = draws.to(device, non_blocking=True)
+
+        rows = top + torch.arange(height, device=device)
+        columns = left + torch.arange(width, device=device)
+        columns = torch.where(is_mirrored.bool(), columns.flip(1), columns)
+        pixels = torch.add(columns[:, None], rows[:, :, None], alpha=padded.shape[3])
+        pixels = pixels.view(count, 1, -1).expand(-1, channels, -1)
+        return padded.flatten(2).gather(2, pixels).view(images.shape)
+
+    def can_give(self, image: Tensor, result: Tensor) -> bool:
+        """Return whether ``result`` is one of the crops of ``image``, mirrored or not."""
+        _, height, width = image.shape
+        crops = self._padded(image[None])[0].unfold(1, height, 1).unfold(2, width, 1)
+        results = [result] * (self.flips < 1) + [result.flip(2)] * (self.flips > 0)
+        return any((crops == each[:, None, None]).all(dim=(0, 3, 4)).any() for each in results)
+
+    def _padded(self, images: Tensor) -> Tensor:
+        (count, _, height, width), margin = images.shape, self.margin
         padded = self.black.to(images).repeat(count, 1, height + 2 * margin, width + 2 * margin)
         padded[..., margin : margin + height, margin : margin + width] = images
-
-        # The offsets are drawn on the CPU, so that a seed gives the same crops on every device.
-        top, left = torch.randint(2 * margin + 1, (2, count, 1))
-        rows, columns = top + torch.arange(height), left + torch.arange(width)
-        columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)
-        pixels = (rows[:, :, None] * padded.shape[3] + columns[:, None]).view(count, 1, -1)
-        pixels = pixels.to(device, non_blocking=True).expand(-1, channels, -1)
-        return padded.flatten(2).gather(2, pixels).view(images.shape)
+        return padded

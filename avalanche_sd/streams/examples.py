@@ -49,7 +49,8 @@ class Examples:
         moved = replace(self, **map_tensors(lambda tensor: tensor.to(device), vars(self)))
         if self.augmentation is None:
             return moved
-        return replace(moved, augmentation=CropAndFlip(self.augmentation.black.to(device)))
+        black = self.augmentation.black.to(device)
+        return replace(moved, augmentation=replace(self.augmentation, black=black))
 
     def _inputs(self, pixels: Tensor) -> Tensor:
         pixels = pixels.to(self.mean.dtype)
@@ -59,7 +60,7 @@ class Examples:
 
 
 class ExamplesDataset(TaskAwareSupervisedClassificationDataset):
-    """An Avalanche data set that exposes its ``Examples``, for ``TensorBatches`` to index."""
+    """An Avalanche data set that exposes its ``Examples``, whose classes are mixed already."""
 
     #: This is ``None`` in subsets, concatenations and transformed copies, whose data differs.
     examples: Examples | None = None
