@@ -134,10 +134,8 @@ class Overview:
 
     def _left_out(self) -> set[int]:
         """Return the ids of the parameters that ``include`` omits, or that have yet to train."""
-        chosen, layers = (
-            {each.name for each in included(self.model, self.method)},
-            find_layers(self.model),
-        )
+        chosen = {layer.name for layer in included(self.model, self.method)}
+        layers = find_layers(self.model)
         others = [layer for name, layer in layers.items() if name not in chosen]
         others += [layer for adapter in fresh_adapters_in(layers) for layer in adapter]
         return {id(part) for layer in others for part in layer.parameters}

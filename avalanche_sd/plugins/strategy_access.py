@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset
 
 from avalanche_sd.engine.batches.sampling import Indexed
 from avalanche_sd.plugins.backlog import is_online
+from avalanche_sd.streams.conversion import batch_loader
 from avalanche_sd.utils.eval_mode import training_flags, without_ddp
 
 
@@ -53,9 +54,10 @@ class StrategyRunner:
 
 
 def indexed(strategy: SupervisedTemplate, datasets: Sequence[Any]) -> Indexed:
-    """Return the examples of these data sets without augmentation, to be loaded one by one."""
+    """Return the examples of these data sets without augmentation, to be loaded on demand."""
     examples: Any = ConcatDataset([dataset.eval() for dataset in datasets])
-    return Indexed(examples, strategy.train_mb_size, datasets[0].collate_fn)
+    load_batch = batch_loader(datasets[0], strategy.device) if len(datasets) == 1 else None
+    return Indexed(examples, strategy.train_mb_size, datasets[0].collate_fn, load_batch)
 
 
 def whole_stream(experience: Any) -> Any:

@@ -30,6 +30,13 @@ class Indexed:
     dataset: Any
     batch_size: int
     collate: Callable[[list[Any]], Any]
+    #: A faster way to the same batch, which takes the indices of all its examples at once.
+    load_batch: Callable[[Tensor], Any] | None = None
+
+    def batch(self, indices: NDArray[Any]) -> Any:
+        if self.load_batch is not None:
+            return self.load_batch(torch.from_numpy(indices))
+        return self.collate([self.dataset[index] for index in indices.tolist()])
 
 
 @dataclass(frozen=True)
@@ -71,8 +78,7 @@ def sample(
     """
     if isinstance(source, Indexed):
         batches = _batched(random.random(len(source.dataset)), source.batch_size, count)
-        for indices in batches[rank::ranks]:
-            yield source.collate([source.dataset[index] for index in indices.tolist()])
+        yield from map(source.batch, batches[rank::ranks])
     elif count is None:
         yield from source
     else:
