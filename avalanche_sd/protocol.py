@@ -6,6 +6,7 @@ another task's metric; its scheduler plugin never stops.
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.errors import InputError, NumericalError
 from avalanche_sd.models.heads import head_prefixes
 from avalanche_sd.streams.batches import Batches
+from avalanche_sd.streams.conversion import evaluation_examples
+from avalanche_sd.streams.examples import Examples
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.eval_mode import evaluating
 from avalanche_sd.utils.lr_schedule import Rate, Schedule
@@ -42,7 +45,8 @@ class Score(NamedTuple):
 class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
     """Schedules the learning rate, validates, restores the best weights and stops on divergence.
 
-    Each task starts from the optimizer's own learning rates.
+    Each task starts from the optimizer's own learning rates. A rate that is a tensor is changed in
+    place.
 
     Args:
         validation: A stream with one experience for each training experience.
@@ -68,16 +72,23 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
 
     def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         _set_rates(strategy, self._own_rates)  # in case the last task ended in an error
-        self._own_rates = [group["lr"] for group in strategy.optimizer.param_groups]
+        if self._schedule.later_lr:
+            _separate_first_rate(strategy)
+        self._own_rates = [float(group["lr"]) for group in strategy.optimizer.param_groups]
         self._rates = list(self._own_rates)
         if self._schedule.later_lr and strategy.clock.train_exp_counter:
             self._rates[0] = self._schedule.later_lr
         self._rate = Rate(self._schedule, max(self._rates))
         self._best_weights: dict[str, Any] | None = None
         self._limit: float | None = None
+        #: The sum of the losses since the last check. It is only ever changed in place, so a step
+        #: that is replayed from a CUDA graph adds to it too.
+        self._recent_loss = torch.zeros((), device=strategy.device)
+        self._held_out: Any = None
 
     def before_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        self._losses: list[Tensor] = []
+        self._recent_loss.zero_()
+        self._checked_loss, self._checked_steps, self._recent_steps = 0.0, 0, 0
         self._steps = strategy.train_epochs * len(strategy.dataloader)
         # If this were done after the last epoch, the flag would stay set and skip the next task.
         if self._rate.is_spent:
@@ -89,23 +100,36 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
         _set_rates(strategy, [rate * factor for rate in self._rates])
 
     def after_training_iteration(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        self._losses.append(strategy.loss.detach())
-        if len(self._losses) % CHECK_EVERY == 0:
-            self._mean_loss(strategy, self._losses[-CHECK_EVERY:])
+        loss = strategy.loss.detach().reshape(())
+        if self._limit is None and not self._recent_steps:
+            self._first_loss = loss.clone()
+        self._recent_loss.add_(loss)
+        self._recent_steps += 1
+        if self._recent_steps == CHECK_EVERY:
+            self._check_loss(strategy)
 
     def after_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        if not self._losses:
+        if not self._checked_steps + self._recent_steps:
             return
+        if self._recent_steps:
+            self._check_loss(strategy, is_whole_epoch=True)
         values = {
-            "training/loss": self._mean_loss(strategy, self._losses),
+            "training/loss": self._checked_loss / self._checked_steps,
             "training/lr": float(strategy.optimizer.param_groups[0]["lr"]),
         }
-        if not all(parameter.isfinite().all() for parameter in strategy.model.parameters()):
+        are_finite = [
+            parameter.isfinite().all().to(strategy.device)
+            for parameter in strategy.model.parameters()
+        ]
+        if not torch.stack(are_finite).all():
             raise _divergence(strategy, "the weights are no longer finite")
         if self._validation is not None:
-            dataset = self._validation[strategy.experience.current_experience].dataset
+            if self._held_out is None:
+                dataset = self._validation[strategy.experience.current_experience].dataset
+                self._held_out = _uploaded(dataset, strategy.device)
+            score = validate(strategy, self._held_out)
             # All ranks must take the same decisions.
-            loss, accuracy = Peers(strategy.model).broadcast(0, tuple(validate(strategy, dataset)))
+            loss, accuracy = Peers(strategy.model).broadcast(0, tuple(score))
             if not math.isfinite(loss):
                 raise _divergence(strategy, f"the validation loss is {loss}")
             values["validation/loss"] = loss
@@ -121,7 +145,7 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
         if self._best_weights is not None:
             strategy.model.load_state_dict(self._best_weights)
         _set_rates(strategy, self._own_rates)
-        self._best_weights, self._own_rates = None, []
+        self._best_weights, self._held_out, self._own_rates = None, None, []
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that the present task's epochs have changed, for resuming within it."""
@@ -132,14 +156,23 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
         self._rate.progress = state["rate"]
         self._best_weights, self._limit = state["best"], state["limit"]
 
-    def _mean_loss(self, strategy: SupervisedTemplate, losses: list[Tensor]) -> float:
+    def _check_loss(self, strategy: SupervisedTemplate, is_whole_epoch: bool = False) -> None:
+        """Add the recent losses to the epoch's, and raise if their mean shows divergence."""
         peers = Peers(strategy.model)
         if self._limit is None:
-            self._limit = EXPLOSION * max(1.0, *peers.all_gather(float(losses[0])))
-        mean = sum(peers.all_gather(float(torch.stack(losses).mean()))) / peers.count
+            self._limit = EXPLOSION * max(1.0, *peers.all_gather(float(self._first_loss)))
+        loss, steps = (
+            sum(peers.all_gather(float(self._recent_loss))) / peers.count,
+            self._recent_steps,
+        )
+        self._checked_loss += loss
+        self._checked_steps += steps
+        self._recent_loss.zero_()
+        self._recent_steps = 0
+        # An epoch's last few steps are too few to be judged alone.
+        mean = self._checked_loss / self._checked_steps if is_whole_epoch else loss / steps
         if not math.isfinite(mean) or mean > self._limit:
             raise _divergence(strategy, f"the loss is {mean:.3g}")
-        return mean
 
 
 def parameter_groups(
@@ -163,7 +196,18 @@ def parameter_groups(
 
 def _set_rates(strategy: SupervisedTemplate, rates: list[float]) -> None:
     for group, rate in zip(strategy.optimizer.param_groups, rates, strict=False):
-        group["lr"] = rate
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(rate)  # a step that was captured or compiled reads this very tensor
+        else:
+            group["lr"] = rate
+
+
+def _separate_first_rate(strategy: SupervisedTemplate) -> None:
+    """Let the first group's rate change alone. Groups share the optimizer's default tensor."""
+    first, *others = strategy.optimizer.param_groups
+    for group in others:
+        if isinstance(group["lr"], Tensor) and group["lr"] is first["lr"]:
+            group["lr"] = group["lr"].clone()
 
 
 def _divergence(strategy: SupervisedTemplate, symptom: str) -> NumericalError:
@@ -177,11 +221,11 @@ def _divergence(strategy: SupervisedTemplate, symptom: str) -> NumericalError:
 def validate(strategy: SupervisedTemplate, dataset: Any) -> Score:
     """Evaluate without callbacks, since ``strategy.eval`` would disturb the user's test metrics."""
     batches: Iterable[Any]
-    if examples := getattr(dataset, "examples", None):
-        batches = Batches(examples.to(strategy.device), strategy.eval_mb_size)
+    dataset = _uploaded(dataset, strategy.device)
+    if isinstance(dataset, Examples):
+        batches = Batches(dataset, strategy.eval_mb_size)
     else:
-        # Avalanche sorts by class, which ruins the accuracy under batch statistics.
-        order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0)).tolist()
+        order = _mixed_order(len(dataset)).tolist()
         batches = DataLoader(
             dataset.eval(), strategy.eval_mb_size, sampler=order, collate_fn=dataset.collate_fn
         )
@@ -195,6 +239,22 @@ def validate(strategy: SupervisedTemplate, dataset: Any) -> Score:
             hits = hits + _hits(strategy.mb_output, strategy.mb_y)
     strategy.mbatch, strategy.mb_output = training_state
     return Score(float(loss) / len(dataset), 100 * float(hits) / len(dataset))
+
+
+def _uploaded(dataset: Any, device: torch.device) -> Any:
+    """Return validation data as mixed ``Examples`` on the device, or else as it is."""
+    examples = None if isinstance(dataset, Examples) else evaluation_examples(dataset)
+    if examples is None:
+        return dataset
+    if getattr(dataset, "examples", None) is None:
+        order = _mixed_order(len(examples))
+        examples = replace(examples, pixels=examples.pixels[order], labels=examples.labels[order])
+    return examples.to(device)
+
+
+def _mixed_order(count: int) -> Tensor:
+    """Return a fixed shuffle. Avalanche sorts by class, which ruins batch statistics."""
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))
 
 
 def _hits(output: Any, targets: Tensor) -> Tensor | float:

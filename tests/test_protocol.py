@@ -2,6 +2,7 @@ import pytest
 import torch
 from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.utils import DataAttribute, make_avalanche_dataset
+from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
@@ -11,12 +12,26 @@ from avalanche_sd import InputError, NumericalError, protocol
 from avalanche_sd.models import MLP
 from avalanche_sd.protocol import Score, TrainingProtocol, validate
 from avalanche_sd.streams import TensorBatches, permuted_digits
+from fake_device import FAKE, FakeDevice
 from helpers import build, loss_on, predict, weights
 
 
 @pytest.fixture(scope="module")
 def digits():
     return permuted_digits(2)
+
+
+class SimpleOptimizer(torch.optim.Optimizer):
+    """SGD that keeps its learning rate on the device, as the fused optimizers do on CUDA."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.sub_(group["lr"] * parameter.grad)
 
 
 def strategy_with(digits, epochs, **settings):
@@ -79,6 +94,64 @@ def test_validation_scores_the_whole_data_set(digits, derive):
 
     assert validate(strategy, derive(dataset)) == pytest.approx(expected)
     assert strategy.evaluator.get_last_metrics()["validation/loss"] == pytest.approx(expected[0])
+
+
+@pytest.mark.parametrize("later_lr", [None, 0.03])
+def test_a_rate_that_is_a_tensor_is_changed_in_place(digits, later_lr):
+    histories = []
+    for rate in (0.125, torch.tensor(0.125)):
+        model, history = MLP(256, hidden=[8]), []
+        groups = [{"params": [parameter]} for parameter in model.parameters()]
+        optimizer = torch.optim.SGD(groups, lr=rate, fused=True)  # the groups share one tensor
+        optimizer.register_step_pre_hook(
+            lambda o, *_, seen=history: seen.extend(float(each["lr"]) for each in o.param_groups)
+        )
+        plugins = [TensorBatches(), TrainingProtocol(schedule="cosine", later_lr=later_lr)]
+        build(Naive, model, optimizer, plugins=plugins, train_mb_size=500).train(
+            digits.train_stream
+        )
+        histories.append(history)
+    assert histories[1] == pytest.approx(histories[0])
+    assert optimizer.param_groups[0]["lr"] is rate
+    assert [group["lr"].item() for group in optimizer.param_groups] == [0.125] * len(groups)
+
+
+def test_the_logged_loss_is_the_mean_even_if_each_step_reuses_one_tensor(digits, monkeypatch):
+    monkeypatch.setattr(protocol, "CHECK_EVERY", 2)
+    losses, buffer = [], torch.zeros(1)
+
+    class Reuse(SupervisedPlugin):
+        def after_update(self, strategy, **kwargs):
+            losses.append(strategy.loss.item())
+            strategy.loss = buffer.fill_(losses[-1])
+
+    strategy = strategy_with(digits, epochs=2)
+    strategy.plugins.insert(0, Reuse())
+    strategy.train(digits.train_stream[0])
+    _, logged = strategy.evaluator.get_all_metrics()["training/loss"]
+    assert logged == pytest.approx([sum(losses[:3]) / 3, sum(losses[3:]) / 3])
+
+
+def test_the_waits_of_an_epoch_grow_with_neither_its_steps_nor_the_parameters(digits):
+    counts = []
+    for hidden, size in (([8], 500), ([8] * 4, 200)):
+        with FakeDevice() as device:
+            model = MLP(256, hidden=hidden).to(FAKE)
+            optimizer = SimpleOptimizer(model.parameters(), torch.tensor(0.1).to(FAKE))
+            plugins = [TensorBatches(), TrainingProtocol(schedule="cosine")]
+            strategy = build(Naive, model, optimizer, plugins=plugins, device=FAKE)
+            strategy.train_mb_size = size
+            device.waits.clear()
+            strategy.train(digits.train_stream[0])
+            counts.append(len(device.waits))
+    assert counts[0] == counts[1]
+
+
+def test_weights_that_are_not_finite_stop_training_even_if_the_loss_is(digits):
+    strategy = strategy_with(digits, epochs=1)
+    strategy.model.unused = nn.Parameter(torch.tensor([0, torch.inf]))
+    with pytest.raises(NumericalError, match="weights are no longer finite"):
+        strategy.train(digits.train_stream)
 
 
 @pytest.mark.parametrize("rate", [1e3, 1e30])
