@@ -1,6 +1,6 @@
 """Checks what methods and extensions return, so that a mistake is named where it is made."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +10,7 @@ from avalanche_sd.errors import InputError, NumericalError, abridge
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.linalg import to_cpu_float64
-from avalanche_sd.utils.nested import map_tensors
+from avalanche_sd.utils.nested import is_plain_list, map_tensors
 
 
 def checked_memory(rule: Rule, memory: Memory, covariance: Covariance, at: Position) -> Memory:
@@ -59,17 +59,20 @@ def in_float64(value: Any) -> Any:
     return map_tensors(lambda t: to_cpu_float64(t) if t.is_floating_point() else t.cpu(), value)
 
 
-def storable(value: Any, source: str) -> Any:
-    """Return ``value`` if it would load again once saved. ``source`` names what returned it."""
+def storable(value: Any, source: str, checked: Collection[int] = ()) -> Any:
+    """Return ``value`` if it would load again once saved. ``source`` names what returned it.
+
+    ``checked`` holds the ids of tensors that are known to be finite.
+    """
 
     def check(item: Any) -> None:
         if isinstance(item, Mapping):
             check([*item.keys(), *item.values()])
         elif type(item) in (list, tuple):
-            for element in item:
+            for element in () if is_plain_list(item) else item:
                 check(element)
         elif isinstance(item, Tensor):
-            if not item.isfinite().all():
+            if id(item) not in checked and not item.isfinite().all():
                 raise NumericalError(f"{source} returned NaN or infinity, which cannot be stored")
         elif type(item) not in (bool, int, float, str, type(None)):
             raise InputError(

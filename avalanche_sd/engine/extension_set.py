@@ -25,7 +25,7 @@ from avalanche_sd.engine.method import Method
 from avalanche_sd.engine.state import OWN_KEYS, State, reading_state
 from avalanche_sd.errors import InputError, abridge
 from avalanche_sd.utils.module_tree import unwrapped
-from avalanche_sd.utils.nested import map_tensors
+from avalanche_sd.utils.nested import map_tensors, tensors_in
 
 
 class ExtensionSet:
@@ -159,17 +159,11 @@ class ExtensionSet:
 
     def remember(self, label: int, runner: BatchRunner, data: TaskData) -> dict[str, Any]:
         """Return what each extension stores after this task. Nothing is committed yet."""
-        stored = {key: context.stored for key, context in self._contexts.items()}
         with self.as_task(label):
-            for key, context in self._contexts.items():
-                extension = self._extensions[key]
-                task = Task(
-                    **vars(context), runner=runner, label=label, data=data, added=self.added
-                )
-                own = storable(extension.remember(task), f"{type(extension).__name__}.remember")
-                # A copy, since the extension may have returned live parameters.
-                stored[key] = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), own)
-        return stored
+            return {
+                key: _to_store(self._extensions[key], self._task(context, label, runner, data))
+                for key, context in self._contexts.items()
+            }
 
     def close_tasks(
         self, labels: Collection[int], model: nn.Module | None, optimizers: Iterable[Optimizer]
@@ -302,10 +296,10 @@ class ExtensionSet:
         self, hook: str, label: int, runner: BatchRunner, data: TaskData
     ) -> Iterator[tuple[Extension, Task]]:
         for extension, context in self._overriding(hook):
-            yield (
-                extension,
-                Task(**vars(context), runner=runner, label=label, data=data, added=self.added),
-            )
+            yield extension, self._task(context, label, runner, data)
+
+    def _task(self, context: Context, label: int, runner: BatchRunner, data: TaskData) -> Task:
+        return Task(**vars(context), runner=runner, label=label, data=data, added=self.added)
 
     def _reenter_task(self) -> None:
         self._task_blocks.close()
@@ -324,6 +318,16 @@ class ExtensionSet:
 
 def _overrides(extension: Extension, hook: str) -> bool:
     return getattr(type(extension), hook) is not getattr(Extension, hook)
+
+
+def _to_store(extension: Extension, task: Task) -> Any:
+    """Return a copy of what the extension remembers, since that may hold live parameters.
+
+    Tensors that were stored before are kept as they are, so that a task costs no more than the last.
+    """
+    known = set(map(id, tensors_in(task.stored)))
+    own = storable(extension.remember(task), f"{type(extension).__name__}.remember", known)
+    return map_tensors(lambda t: t if id(t) in known else t.detach().to("cpu", copy=True), own)
 
 
 def _total_penalty(

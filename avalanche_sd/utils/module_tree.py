@@ -20,15 +20,16 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def modules_of(model: nn.Module) -> dict[str, nn.Module]:
     """Return the unwrapped modules by name, parents first. A shared module has its first name."""
     found: dict[int, tuple[str, nn.Module]] = {}
-
-    def visit(name: str, module: nn.Module) -> None:
-        module = unwrapped(module)
+    pending = [("", model)]
+    while pending:
+        name, module = pending.pop()
+        if module._modules:  # most are leaves, and a model with many heads is walked often
+            module = unwrapped(module)
         if id(module) not in found:
             found[id(module)] = name, module
-            for key, child in module.named_children():
-                visit(joined(name, key), child)
-
-    visit("", model)
+            for key, child in reversed(module._modules.items()):
+                if child is not None:
+                    pending.append((joined(name, key), child))
     return dict(found.values())
 
 

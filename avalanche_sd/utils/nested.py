@@ -6,13 +6,20 @@ from typing import Any
 
 from torch import Tensor
 
+_PLAIN = {bool, int, float, str, type(None)}
+
+
+def is_plain_list(value: Any) -> bool:
+    """Whether this is a list of Python numbers or text. Those can be long, and hold no tensor."""
+    return type(value) is list and _PLAIN.issuperset(map(type, value))
+
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping):
         yield from tensors_in(list(value.values()))
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple) and not is_plain_list(value):
         for item in value:
             yield from tensors_in(item)
 
@@ -28,6 +35,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any, kind: type | UnionTyp
         return function(value)
     if isinstance(value, Mapping):
         return {key: map_leaves(function, item, kind) for key, item in value.items()}
+    if is_plain_list(value):
+        return list(value)
     if isinstance(value, list | tuple):
         # Named tuples are built from an iterable with `_make`.
         rebuild = getattr(value, "_make", type(value))

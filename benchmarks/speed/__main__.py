@@ -39,7 +39,7 @@ def main(arguments: list[str] | None = None) -> None:
         clock = Clock(machine.choose_device(options.device), options.seconds, options.rounds)
     except InputError as error:
         parser.error(str(error))
-    warnings.filterwarnings("ignore", "No loggers specified|These layers are full|.* held still")
+    warnings.filterwarnings("ignore", "No loggers specified|These layers are full|.* are frozen")
     torch.set_num_threads(options.threads)
     machine.keep_freed_memory()  # as `avalanche-sd run` does
 
