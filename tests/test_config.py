@@ -55,7 +55,7 @@ def test_a_config_means_the_same_however_it_was_saved(content, tmp_path):
         ("extends: digits/gmp", "Did you mean 'digits/gpm'"),
         ("extend: digits/gpm", "Did you mean 'extends'"),
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
-        ("extends: digits/gpm\nversion: 2", "Upgrade"),
+        ("extends: digits/gpm\nversion: 3", "Upgrade"),
         ("seed: 1", "benchmark: is required"),
     ],
 )

@@ -47,7 +47,6 @@ def test_the_reduced_resnet_is_that_of_the_trgp_paper(device):
     widths = [len(layer.weight) for layer in find_layers(model).values()]
     assert widths == [20] * 5 + [40] * 5 + [80] * 5 + [160] * 5 + [5]
     assert model.features(torch.randn(2, 3, 84, 84, device=device)).shape == (2, 1440)
-    assert not [name for name, _ in model.named_buffers() if "running" in name]
 
 
 @pytest.mark.parametrize("size", [32, 33, 64, 84])

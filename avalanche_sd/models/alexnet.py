@@ -5,38 +5,57 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, max_pool2d, relu
 
-from avalanche_sd.models.heads import MultiHeadNetwork, TaskHeads
+from avalanche_sd.models.heads import TaskHeads
+from avalanche_sd.models.normalised import TaskNormNetwork
+from avalanche_sd.models.statistics import TaskNorm
+
+#: About this many examples of each training batch update the running statistics.
+_CLEAN_EXAMPLES = 8
 
 
-class AlexNet(MultiHeadNetwork):
+class AlexNet(TaskNormNetwork):
     """The five-layer AlexNet for 3 x 32 x 32 images, with a head of ``classes`` for each task.
 
-    Its BatchNorm uses batch statistics in evaluation too, so test data must be shuffled.
+    Its BatchNorm is evaluated with each task's running statistics. With ``batch_statistics`` it
+    uses each batch's own, as in the papers, and a prediction then depends on the rest of its batch.
     """
 
-    def __init__(self, tasks: int = 10, classes: int = 10) -> None:
+    def __init__(
+        self, tasks: int = 10, classes: int = 10, *, batch_statistics: bool = False
+    ) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(3, 64, 4, bias=False)
-        self.norm1 = nn.BatchNorm2d(64, track_running_stats=False)
+        self.norm1 = TaskNorm(64)
         self.conv2 = nn.Conv2d(64, 128, 3, bias=False)
-        self.norm2 = nn.BatchNorm2d(128, track_running_stats=False)
+        self.norm2 = TaskNorm(128)
         self.conv3 = nn.Conv2d(128, 256, 2, bias=False)
-        self.norm3 = nn.BatchNorm2d(256, track_running_stats=False)
+        self.norm3 = TaskNorm(256)
         self.fc1 = nn.Linear(1024, 2048, bias=False)
-        self.norm4 = nn.BatchNorm1d(2048, track_running_stats=False)
+        self.norm4 = TaskNorm(2048)
         self.fc2 = nn.Linear(2048, 2048, bias=False)
-        self.norm5 = nn.BatchNorm1d(2048, track_running_stats=False)
+        self.norm5 = TaskNorm(2048)
         self.heads = TaskHeads(2048, tasks, classes)
+        self.keep_statistics(tasks, momentum=0.05, batch_statistics=batch_statistics)
 
-    def features(self, x: Tensor) -> Tensor:
+    def backbone(self, x: Tensor) -> Tensor:
         # Pooling is several times faster with channels last. The weights keep the default format.
-        x = x.contiguous(memory_format=torch.channels_last)
+        x = self.norm1(self.conv1(x.contiguous(memory_format=torch.channels_last)))
+        if self.training:
+            # Dropout would inflate the running variances up to threefold, and halve the accuracy.
+            # So they come from a few examples that run without it. Autograd stays on for these, or
+            # autocast would cache casts of the weights that have no gradient.
+            self._later_layers(x[:: max(1, len(x) // _CLEAN_EXAMPLES)], is_clean=True)
+        return relu(self._drop(self._later_layers(x, is_clean=not self.training), 0.5))
+
+    def _later_layers(self, x: Tensor, is_clean: bool) -> Tensor:
+        def drop(x: Tensor, share: float) -> Tensor:
+            return x if is_clean else self._drop(x, share)
+
         # ReLU commutes with dropout and max pooling, so it runs last, on a quarter of the values.
-        x = relu(max_pool2d(self._drop(self.norm1(self.conv1(x)), 0.2), 2))
-        x = relu(max_pool2d(self._drop(self.norm2(self.conv2(x)), 0.2), 2))
-        x = relu(max_pool2d(self._drop(self.norm3(self.conv3(x)), 0.5), 2))
-        x = relu(self._drop(self.norm4(self.fc1(x.flatten(1))), 0.5))
-        return relu(self._drop(self.norm5(self.fc2(x)), 0.5))
+        x = self.norm2(self.conv2(relu(max_pool2d(drop(x, 0.2), 2))), record=is_clean)
+        x = self.norm3(self.conv3(relu(max_pool2d(drop(x, 0.2), 2))), record=is_clean)
+        x = self.norm4(self.fc1(relu(max_pool2d(drop(x, 0.5), 2)).flatten(1)), record=is_clean)
+        return self.norm5(self.fc2(relu(drop(x, 0.5))), record=is_clean)
 
     def _drop(self, x: Tensor, share: float) -> Tensor:
         if not (self.training and x.is_cpu) or torch.compiler.is_compiling():

@@ -40,6 +40,13 @@ class MultiHeadNetwork(MultiTaskModule):
         return self.forward(x, task_label)
 
 
+def tasks_in(labels: Tensor | int | None) -> list[int]:
+    """Return the distinct tasks among a batch's labels."""
+    if isinstance(labels, Tensor):
+        return sorted(set(labels.reshape(-1).tolist()))
+    return [] if labels is None else [labels]
+
+
 def head_prefixes(model: nn.Module) -> tuple[str, ...]:
     """Return the name prefixes of a model's per-task heads, such as ``("heads.",)``.
 

@@ -7,23 +7,35 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, relu
 
 from avalanche_sd.models.heads import MultiHeadNetwork, TaskHeads
+from avalanche_sd.models.normalised import TaskNormNetwork
+from avalanche_sd.models.statistics import TaskNorm
 
 
-class ReducedResNet18(MultiHeadNetwork):
+class ReducedResNet18(TaskNormNetwork):
     """A narrow ResNet-18 for ``3 x size x size`` images, with a head of ``classes`` for each task.
 
-    Its convolutions and heads have no biases. Its BatchNorm uses batch statistics in evaluation
-    too, so test data must be shuffled.
+    Its convolutions and heads have no biases. Its BatchNorm is evaluated with each task's running
+    statistics. With ``batch_statistics`` it uses each batch's own, as in the papers, and a
+    prediction then depends on the rest of its batch.
     """
 
-    def __init__(self, tasks: int = 20, classes: int = 5, size: int = 84, width: int = 20) -> None:
+    def __init__(
+        self,
+        tasks: int = 20,
+        classes: int = 5,
+        size: int = 84,
+        width: int = 20,
+        *,
+        batch_statistics: bool = False,
+    ) -> None:
         super().__init__()
-        self.conv1, self.norm1 = _conv(3, width, 3, stride=2), _batch_norm(width)
+        self.conv1, self.norm1 = _conv(3, width, 3, stride=2), TaskNorm(width)
         self.blocks = _stages(_BasicBlock, width)
         side = -(-size // 16) // 2  # four strides of 2, each rounding up, then the pooling
         self.heads = TaskHeads(8 * width * side**2, tasks, classes)
+        self.keep_statistics(tasks, momentum=0.1, batch_statistics=batch_statistics)
 
-    def features(self, x: Tensor) -> Tensor:
+    def backbone(self, x: Tensor) -> Tensor:
         x = relu(self.norm1(self.conv1(_laid_out(x, self.conv1.out_channels))))
         return avg_pool2d(self.blocks(x), 2).flatten(1)
 
@@ -49,11 +61,11 @@ class PreActResNet18(MultiHeadNetwork):
 class _BasicBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.conv1, self.norm1 = _conv(inputs, outputs, 3, stride), _batch_norm(outputs)
-        self.conv2, self.norm2 = _conv(outputs, outputs, 3), _batch_norm(outputs)
+        self.conv1, self.norm1 = _conv(inputs, outputs, 3, stride), TaskNorm(outputs)
+        self.conv2, self.norm2 = _conv(outputs, outputs, 3), TaskNorm(outputs)
         self.shortcut = nn.Sequential()
         if stride != 1:
-            self.shortcut.extend([_conv(inputs, outputs, 1, stride), _batch_norm(outputs)])
+            self.shortcut.extend([_conv(inputs, outputs, 1, stride), TaskNorm(outputs)])
 
     def forward(self, x: Tensor) -> Tensor:
         return relu(self.norm2(self.conv2(relu(self.norm1(self.conv1(x))))) + self.shortcut(x))
@@ -92,7 +104,3 @@ def _laid_out(x: Tensor, width: int) -> Tensor:
 
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
-
-
-def _batch_norm(channels: int) -> nn.BatchNorm2d:
-    return nn.BatchNorm2d(channels, track_running_stats=False)

@@ -1,6 +1,6 @@
 # CIFAR-100 in ten tasks, as in the GPM paper.
 benchmark: {name: cifar100, tasks: 10, validation: 0.05}
-model: {name: alexnet}
+model: {name: alexnet, batch_statistics: true}
 train:
   epochs: 200
   batch_size: 64

@@ -1,6 +1,6 @@
 # MiniImageNet in twenty tasks, as in the TRGP paper.
 benchmark: {name: miniimagenet, tasks: 20, validation: 0.02}
-model: {name: reduced-resnet18}
+model: {name: reduced-resnet18, batch_statistics: true}
 train:
   epochs: 200
   batch_size: 64

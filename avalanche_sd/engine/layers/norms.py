@@ -4,7 +4,12 @@ from torch import Tensor, nn
 
 from avalanche_sd.utils.module_tree import modules_of, owner_of, tensors_of
 
-NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+
+class Statistics(nn.Module):
+    """A module whose buffers are the running statistics of norm layers elsewhere in the model."""
+
+
+NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, Statistics)
 
 
 def norm_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -18,9 +23,12 @@ def norm_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def uses_batch_statistics(model: nn.Module) -> bool:
-    """Whether any BatchNorm layer, in its current mode, normalises by the batch's statistics."""
+    """Whether any BatchNorm layer, in its current mode, normalises by the batch's statistics.
+
+    A layer whose running statistics are kept elsewhere answers by its ``batch_statistics``.
+    """
     return any(
         isinstance(module, nn.modules.batchnorm._BatchNorm)
-        and (module.training or module.running_mean is None)
+        and (module.training or getattr(module, "batch_statistics", module.running_mean is None))
         for module in model.modules()
     )

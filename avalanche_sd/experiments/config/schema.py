@@ -32,7 +32,9 @@ from avalanche_sd.utils.settings import (
 )
 from avalanche_sd.utils.variant import Variant
 
-VERSION = 1
+VERSION = 2
+#: The networks that have the key ``batch_statistics``.
+TASK_NORM_MODELS = ("alexnet", "reduced-resnet18")
 
 
 class Facts(NamedTuple):
@@ -99,6 +101,15 @@ class ResNetConfig(ModelConfig):
     width: Count | None = None
 
 
+class TaskNormConfig(ModelConfig):
+    #: This default is version 1's, so its runs keep their hashes. ``Config`` supplies today's.
+    batch_statistics: bool = True
+
+
+class ReducedResNetConfig(TaskNormConfig, ResNetConfig):
+    pass
+
+
 class TrainConfig(Schedule):
     epochs: Count
     optimizer: Literal["sgd", "adam"] = "sgd"
@@ -115,8 +126,8 @@ def _benchmarks() -> dict[str, type[Settings]]:
 
 
 def _models() -> dict[str, type[Settings]]:
-    resnets = dict.fromkeys(["reduced-resnet18", "preact-resnet18"], ResNetConfig)
-    return {"mlp": MLPConfig, "alexnet": ModelConfig, **resnets}
+    resnets = {"reduced-resnet18": ReducedResNetConfig, "preact-resnet18": ResNetConfig}
+    return {"mlp": MLPConfig, "alexnet": TaskNormConfig, **resnets}
 
 
 def _by_name(
@@ -157,11 +168,22 @@ class Config(Settings):
     ]
     plugins: tuple[Imported, ...] = ()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, document: dict[str, Any]) -> dict[str, Any]:
+        """Version 1 knew only batch statistics. Every config that a run stores has its version."""
+        model, is_first = document.get("model"), document.get("version") in (1, "1")
+        if isinstance(model, dict) and model.get("name") in TASK_NORM_MODELS:
+            document = document | {"model": {"batch_statistics": is_first} | model}
+        return document | {"version": VERSION} if is_first else document
+
     @field_validator("version")
     @classmethod
     def _check_version(cls, version: int) -> int:
         if version != VERSION:
-            raise InputError(f"this release reads {VERSION}, not {version}. Upgrade avalanche-sd.")
+            raise InputError(
+                f"this release reads 1 to {VERSION}, not {version}. Upgrade avalanche-sd."
+            )
         return version
 
     @model_validator(mode="after")
@@ -169,11 +191,10 @@ class Config(Settings):
         if isinstance(self.benchmark, BenchmarkConfig):
             _check_benchmark(self.benchmark, self.model.name, self.train)
         if self.model.name in _models() and self.model.name != "mlp":
-            sizes = {
-                "train.batch_size": self.train.batch_size,
-                "train.eval_batch_size": self.train.eval_batch_size,
-                "method.samples": getattr(self.method, "samples", None),
-            }
+            sizes: dict[str, int | None] = {"train.batch_size": self.train.batch_size}
+            if getattr(self.model, "batch_statistics", False):
+                sizes["train.eval_batch_size"] = self.train.eval_batch_size
+                sizes["method.samples"] = getattr(self.method, "samples", None)
             for key, size in sizes.items():
                 if size == 1:
                     raise InputError(

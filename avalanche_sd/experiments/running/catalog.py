@@ -25,7 +25,6 @@ from avalanche_sd.experiments.config.schema import (
     FoldersConfig,
     ImportedBenchmark,
     MLPConfig,
-    ResNetConfig,
 )
 from avalanche_sd.experiments.config.user_methods import build_extension, build_method
 from avalanche_sd.experiments.running import online, torchrun
@@ -79,12 +78,12 @@ def build_model(config: Config, facts: Facts) -> nn.Module:
         return imports.call("model", section.name, section.arguments, nn.Module)
     if isinstance(section, MLPConfig):
         return MLP(prod(shape), classes, section.hidden)
-    if not isinstance(section, ResNetConfig):
-        return AlexNet(tasks, classes)
-    width = {"width": section.width} if section.width else {}
+    options = section.model_dump(exclude={"name"}, exclude_none=True)
+    if section.name == "alexnet":
+        return AlexNet(tasks, classes, **options)
     if section.name == "reduced-resnet18":
-        return ReducedResNet18(tasks, classes, size=shape[-1], **width)
-    return PreActResNet18(tasks, classes, **width)
+        return ReducedResNet18(tasks, classes, size=shape[-1], **options)
+    return PreActResNet18(tasks, classes, **options)
 
 
 def build_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:

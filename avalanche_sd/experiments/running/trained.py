@@ -10,6 +10,7 @@ import torch
 from avalanche.models.utils import avalanche_forward
 from torch import Tensor, nn
 
+from avalanche_sd.engine.layers.norms import uses_batch_statistics
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.imports import is_import_path, short_name, summary
@@ -20,6 +21,7 @@ from avalanche_sd.experiments.running import catalog
 from avalanche_sd.experiments.running.folder import RunFolder
 from avalanche_sd.methods import METHODS, Extension, Method
 from avalanche_sd.methods.decoupling import SpaceDecoupling
+from avalanche_sd.models.normalised import TaskNormNetwork
 from avalanche_sd.projector import Projector
 from avalanche_sd.utils.variant import Variant
 
@@ -34,6 +36,12 @@ class TrainedModel(nn.Module):
     def forward(self, inputs: Tensor, task: int) -> Tensor:
         if task not in range(self.tasks):
             raise InputError(f"The run trained tasks 0 to {self.tasks - 1}, not {task}.")
+        if len(inputs) == 1 and uses_batch_statistics(self.model):
+            raise InputError(
+                "This model normalises by each batch's own statistics, so it cannot classify one "
+                "example. Pass a batch of mixed classes, or train it again: our networks keep "
+                "running statistics, but did not in version 0.1."
+            )
         labels = torch.full((len(inputs),), task, device=inputs.device)
         with self.projector.task(task) if self.projector else nullcontext():
             return avalanche_forward(self.model, inputs, labels)
@@ -51,6 +59,9 @@ def load_run(
     Nothing that the folder names is imported. So if the run trained a model of your own, pass a
     ``model`` of that kind, with all its heads. Likewise, pass the class of a ``method`` or of
     ``extensions`` of your own. Their settings are read from the folder.
+
+    Our networks normalise by their running statistics, however the run was evaluated. For the
+    papers' protocol, set ``model.batch_statistics = True`` on the result.
     """
     path = Path(folder).expanduser()
     if not (path / "results.json").exists():
@@ -66,6 +77,8 @@ def load_run(
             with torch.random.fork_rng(devices=[]):
                 facts = config.benchmark.facts or Facts(*checkpoint["facts"])
                 model = catalog.build_model(config, facts)
+            if isinstance(model, TaskNormNetwork):
+                model.batch_statistics = False
         model.load_state_dict(checkpoint["model"])
         given = [each if isinstance(each, type) else type(each) for each in (method, *extensions)]
         projector = _projector(config, model, checkpoint["projector"], given)

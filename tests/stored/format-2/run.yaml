@@ -1,0 +1,41 @@
+version: 2
+seed: 0
+benchmark:
+  name: cifar100
+  tasks: 10
+  first_tasks: null
+  validation: 0.05
+  augment: false
+model:
+  name: alexnet
+  batch_statistics: false
+train:
+  schedule: cosine
+  milestones:
+  - 30
+  - 60
+  patience: 6
+  decay: 0.5
+  min_lr: 1.0e-05
+  keep: last
+  later_lr: null
+  epochs: 4
+  optimizer: sgd
+  lr: 0.05
+  head_lr: null
+  norm_lr: null
+  weight_decay: 0.0
+  batch_size: 64
+  eval_batch_size: 64
+method:
+  name: gpm
+  decoupling: null
+  extensions: []
+  samples: 125
+  include: null
+  exclude: []
+  hold_norms: true
+  threshold: 0.97
+  threshold_step: 0.003
+  softness: null
+plugins: []
