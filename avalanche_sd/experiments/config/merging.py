@@ -5,6 +5,7 @@ from typing import Any
 
 from avalanche_sd.experiments.config.imports import is_import_path, short_name
 from avalanche_sd.experiments.config.method_configs import BASELINES, extension_sections
+from avalanche_sd.experiments.config.schema import TASK_NORM_MODELS
 from avalanche_sd.experiments.config.user_methods import method_class
 
 #: A config, or a part of one, as nested dicts that have not been validated yet.
@@ -38,6 +39,8 @@ def _inherited(old: Document, new: Document, path: tuple[str, ...]) -> Document:
     those that its class has too, unless the user's class gives them a default of its own.
     """
     names = old.get("name"), new.get("name", old.get("name"))
+    if path == ("model",) and names[1] not in (names[0], *TASK_NORM_MODELS):
+        old = {key: value for key, value in old.items() if key != "batch_statistics"}
     if names[0] in (None, names[1]) or not any(map(is_import_path, names)):
         return old
     kind = (
