@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 import torch
 from avalanche.benchmarks.classic import PermutedMNIST, SplitCIFAR100
@@ -9,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.optim import SGD
 
-from avalanche_sd import GPMSD, InputError, ProjectionWarning
+from avalanche_sd import GPMSD, InputError
 from avalanche_sd.metrics import AccuracyMatrix
 from avalanche_sd.models import MLP, AlexNet
 from avalanche_sd.streams import TensorBatches, permuted_digits, permuted_mnist, split_cifar100
@@ -139,25 +137,24 @@ def test_bad_arguments_are_refused_before_any_download(make, message):
         make()
 
 
-def test_avalanches_split_cifar100_runs_and_its_sorted_test_data_is_warned_of(
-    tmp_path, monkeypatch
-):
+def test_avalanches_split_cifar100_runs(tmp_path, monkeypatch):
     write_cifar_pickles(tmp_path / "cifar-100-python", per_class=(2, 4))
     monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *args: True)
     benchmark = SplitCIFAR100(
         10, return_task_id=True, class_ids_from_zero_in_each_exp=True, dataset_root=tmp_path
     )
-    model, matrix = AlexNet(), AccuracyMatrix()
+    model, matrix = AlexNet(batch_statistics=True), AccuracyMatrix()
     strategy = GPMSD(model=model, optimizer=SGD(model.parameters(), lr=0.01), train_mb_size=10)
     strategy.evaluator.metrics = [matrix]
     strategy.train(benchmark.train_stream[:2])
     assert strategy.projector.dimensions()["conv1"]["I"] > 0
 
-    with warnings.catch_warnings(action="error", category=ProjectionWarning):
-        strategy.eval(benchmark.test_stream[:2], shuffle=True)
-    assert matrix.acc is not None
-    with pytest.warns(ProjectionWarning, match=r"sorted by class.*shuffle=True"):
+    figures = []
+    for _ in range(2):  # the test images are not augmented, even when they are mixed
         strategy.eval(benchmark.test_stream[:2])
+        figures.append((matrix.acc, strategy.loss.item()))
+    assert figures[0] == figures[1]
+    assert matrix.acc is not None
 
 
 def test_the_remedy_for_sorted_data_does_mix_the_batches(tmp_path):

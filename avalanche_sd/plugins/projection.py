@@ -14,7 +14,7 @@ from avalanche_sd.methods.decoupling import SpaceDecoupling
 from avalanche_sd.methods.registry import ExtensionChoice, MethodChoice
 from avalanche_sd.plugins import task_routing
 from avalanche_sd.plugins.backlog import Backlog, is_online
-from avalanche_sd.plugins.sorted_data import warn_if_sorted
+from avalanche_sd.plugins.sorted_data import mix_if_needed
 from avalanche_sd.plugins.strategy_access import (
     StrategyRunner,
     another_plugin_has,
@@ -73,7 +73,6 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
         self._gradients_are_final = True
         #: Whether nothing reads or edits them before it either, as the fast path needs.
         self._gradients_are_untouched = True
-        self._has_warned_of_order = False
         self._switches: list[nn.Module] = []
 
     def __init_subclass__(cls, supports_distributed: bool = True, **kwargs: Any) -> None:
@@ -170,9 +169,9 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
             self.projector.bind(strategy.model)  # its state may have been loaded, not trained
             task_routing.install(self.projector, strategy)
 
-    def before_eval_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        if not self._has_warned_of_order and not kwargs.get("shuffle"):
-            self._has_warned_of_order = warn_if_sorted(strategy)
+    def after_eval_dataset_adaptation(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        if not kwargs.get("shuffle"):
+            mix_if_needed(strategy)
 
     def _check_can_end(self, strategy: SupervisedTemplate) -> None:
         experience = strategy.experience
