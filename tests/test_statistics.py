@@ -11,11 +11,20 @@ from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.utils import as_taskaware_classification_dataset
 from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive
+from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
-from avalanche_sd import GPMSD, InputError, Projector, SpaceDecoupling, load_run
+from avalanche_sd import (
+    GPMSD,
+    InputError,
+    Projector,
+    SpaceDecoupling,
+    load_checkpoint,
+    load_run,
+    save_checkpoint,
+)
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.schema import Config
@@ -23,9 +32,19 @@ from avalanche_sd.experiments.reports.groups import settings_of
 from avalanche_sd.methods import METHODS
 from avalanche_sd.models import AlexNet, ReducedResNet18
 from avalanche_sd.models.statistics import TaskNorm
+from avalanche_sd.protocol import TrainingProtocol
 from avalanche_sd.streams import TensorBatches, split_cifar100
 from copies import write_cifar_pickles
-from helpers import EXACT, ROOT, build, relative_change, results_in, strategy_named, weights
+from helpers import (
+    EXACT,
+    ROOT,
+    assert_equal_weights,
+    build,
+    relative_change,
+    results_in,
+    strategy_named,
+    weights,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:This copy of", "ignore:These layers are full")
 STORED = ROOT / "tests/stored"
@@ -153,6 +172,22 @@ def test_a_task_that_was_remembered_untrained_still_learns_its_statistics():
     assert model.state_dict()["statistics.0.steps"] == 1
 
 
+def test_the_best_epoch_and_a_checkpoint_carry_the_statistics(benchmark, tmp_path):
+    def make():
+        plugins = [TensorBatches(), TrainingProtocol(benchmark.valid_stream, keep="best")]
+        return build(GPMSD, resnet(), train_epochs=3, plugins=plugins, evaluator=EvaluationPlugin())
+
+    first, resumed = make(), make()
+    first.train(benchmark.train_stream[0])
+    losses = first.evaluator.get_all_metrics()["validation/loss"][1]
+    assert first.model.state_dict()["statistics.0.steps"] == 1 + losses.index(min(losses))
+    save_checkpoint(first, tmp_path / "saved.pt")
+    first.train(benchmark.train_stream[1])
+    load_checkpoint(resumed, tmp_path / "saved.pt", benchmark.train_stream)
+    resumed.train(benchmark.train_stream[1])
+    assert_equal_weights(first.model, resumed.model)
+
+
 def test_a_state_without_statistics_means_batch_statistics():
     trained, model, x = resnet(), resnet().eval(), images(4)
     trained(images(), 0)
@@ -238,4 +273,4 @@ def test_a_presets_run_classifies_one_image(data, benchmark, tmp_path):
     trained.model.batch_statistics = True
     accuracy = 10 * int((trained(x, 1).argmax(1) == y).sum())
     assert accuracy == pytest.approx(results_in(tmp_path)["accuracy_matrix"][1][1])
-    assert relative_change(trained(x[:2], 1), trained(x, 1)[:2]) > 0.01
+    assert relative_change(trained(x[:2], 1), trained(x, 1)[:2].detach()) > 0.01
