@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -25,6 +27,17 @@ def test_alexnet_gives_each_example_of_a_mixed_batch_its_own_head(device):
     images = torch.randn(4, 3, 32, 32, device=device)
     expected = torch.cat([model(images, 0)[:1], model(images, 1)[1:]])
     torch.testing.assert_close(model(images, tasks), expected)
+
+
+def test_a_compiled_network_trains_alike_without_a_graph_break():
+    model = AlexNet(tasks=2)
+    compiled, images = copy.deepcopy(model), torch.randn(16, 3, 32, 32)
+    compiled.compile(backend="aot_eager", fullgraph=True)
+    for task in (0, 1):
+        for each in (model, compiled):
+            each(images + task, torch.full((16,), task)).sum().backward()
+    torch.testing.assert_close(compiled.statistics.state_dict(), model.statistics.state_dict())
+    torch.testing.assert_close(compiled.eval()(images, 0), model.eval()(images, 0))
 
 
 def test_alexnets_dropout_drops_its_share_and_keeps_the_mean():

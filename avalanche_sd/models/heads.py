@@ -1,10 +1,12 @@
 """Networks with a head for each task."""
 
+from operator import index
 from typing import Any
 
 from avalanche.models import MultiTaskModule
 from torch import Tensor, nn
 
+from avalanche_sd.engine.batches.tagged import tasks_in
 from avalanche_sd.utils.module_tree import modules_of
 
 
@@ -21,13 +23,23 @@ class TaskHeads(MultiTaskModule):
             self.add_module(str(task), nn.Linear(features, classes, bias=bias))
 
     def forward_single_task(self, x: Tensor, task_label: int) -> Tensor:
-        return self.get_submodule(str(task_label))(x)
+        # Without `index`, the compiler would treat the number as a symbol, which has no name.
+        return self.get_submodule(str(index(task_label)))(x)
 
 
 class MultiHeadNetwork(MultiTaskModule):
     """Base class for a network with a shared backbone, ``features``, followed by ``heads``."""
 
     heads: TaskHeads
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Given a tensor, Avalanche's heads wait for the device six times in a step. It is replaced
+        # here, and not in `forward`, so that `compile()` gets a number and needs no graph break.
+        if "task_labels" in kwargs:
+            kwargs["task_labels"] = _as_one_task(kwargs["task_labels"])
+        elif len(args) == 2:
+            args = args[0], _as_one_task(args[1])
+        return super().__call__(*args, **kwargs)
 
     def features(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -40,11 +52,10 @@ class MultiHeadNetwork(MultiTaskModule):
         return self.forward(x, task_label)
 
 
-def tasks_in(labels: Tensor | int | None) -> list[int]:
-    """Return the distinct tasks among a batch's labels."""
-    if isinstance(labels, Tensor):
-        return sorted(set(labels.reshape(-1).tolist()))
-    return [] if labels is None else [labels]
+def _as_one_task(labels: Any) -> Any:
+    """Return the task's number if the labels hold only one, and otherwise the labels."""
+    tasks = tasks_in(labels)
+    return int(tasks[0]) if len(tasks) == 1 else labels
 
 
 def head_prefixes(model: nn.Module) -> tuple[str, ...]:

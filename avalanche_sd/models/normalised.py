@@ -1,12 +1,13 @@
 """The base class of the networks whose papers normalise by batch statistics in evaluation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from avalanche_sd.models.heads import MultiHeadNetwork, tasks_in
+from avalanche_sd.engine.batches.tagged import tasks_in
+from avalanche_sd.models.heads import MultiHeadNetwork
 from avalanche_sd.models.statistics import TaskNorm, TaskStatistics
 
 
@@ -43,7 +44,7 @@ class TaskNormNetwork(MultiHeadNetwork):
         statistics: Any = self._modules.get("statistics")
         if statistics is None or (self.batch_statistics and not self.training):
             return self._run(x, None)
-        tasks = tasks_in(task_labels) or [None]
+        tasks: Sequence[Any] = [*tasks_in(task_labels)] or [None]
         if self.training:
             # A mixed batch trains each of its tasks on the statistics of all of it.
             moments = torch.zeros_like(statistics.latest)

@@ -1,6 +1,7 @@
 """BatchNorm that trains on each batch's statistics, and is evaluated with those of the task."""
 
 from contextlib import nullcontext
+from operator import index
 from typing import Any
 
 import torch
@@ -86,4 +87,4 @@ class _Average(Statistics):
 
 
 def _name(task: int | None) -> str:
-    return "unlabelled" if task is None else str(task)
+    return "unlabelled" if task is None else str(index(task))
