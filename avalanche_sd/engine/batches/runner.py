@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from avalanche_sd.engine.batches.tagged import copy_to
 from avalanche_sd.engine.enforcement.tensor_version import TensorVersion
 from avalanche_sd.errors import InputError
 from avalanche_sd.utils.eval_mode import training_branches
@@ -112,7 +113,7 @@ class BatchRunner:
 
         def copied(each: Any) -> Any:
             if isinstance(each, Tensor):
-                return each.to(device, copy=True)
+                return copy_to(each, device)
             # A packed sequence moves itself, since its batch sizes must stay on the CPU.
             return map_tensors(Tensor.clone, each.to(device))
 
