@@ -12,7 +12,7 @@ from avalanche_sd.engine.batches.runner import BatchRunner
 from avalanche_sd.errors import InputError, abridge
 from avalanche_sd.methods.decoupling import SpaceDecoupling
 from avalanche_sd.methods.registry import ExtensionChoice, MethodChoice
-from avalanche_sd.plugins import task_routing
+from avalanche_sd.plugins import batch_tags, task_routing
 from avalanche_sd.plugins.backlog import Backlog, is_online
 from avalanche_sd.plugins.sorted_data import mix_if_needed
 from avalanche_sd.plugins.strategy_access import (
@@ -104,6 +104,7 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
         strategy.plugins = [*others[:place], self, *others[place:]]
         if self.projector.is_bound_to(strategy.model) and self.projector.tasks:
             self.projector.attach(strategy.optimizer)  # other plugins may run the model before us
+        batch_tags.install(strategy)
         if self._extensions.needs_task_labels:
             task_routing.install(self.projector, strategy)
 
@@ -165,6 +166,7 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
 
     def before_eval(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self._extensions.abandon_step()  # in case training was interrupted
+        batch_tags.install(strategy)
         if self._extensions.needs_task_labels:
             self.projector.bind(strategy.model)  # its state may have been loaded, not trained
             task_routing.install(self.projector, strategy)

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from avalanche.training.templates import SupervisedTemplate
-from torch import Tensor
 
 from avalanche_sd.engine.batches.sampling import Indexed
-from avalanche_sd.engine.batches.tagged import BatchTag, TaggedBatch, tag_of
+from avalanche_sd.engine.batches.tagged import tasks_in
 from avalanche_sd.engine.layers.norms import uses_batch_statistics
 from avalanche_sd.errors import InputError
 from avalanche_sd.plugins.backlog import starts_task
@@ -26,7 +25,6 @@ def install(projector: Projector, strategy: SupervisedTemplate) -> None:
     if _router_of(strategy) is None:
         router = _Router(projector, strategy)
         strategy.forward, strategy.backward = router.forward, router.backward
-        strategy._unpack_minibatch = router.unpack
 
 
 def unrouted_forward(strategy: SupervisedTemplate) -> Callable[[], Any]:
@@ -64,24 +62,14 @@ class _Router:
     def __init__(self, projector: Projector, strategy: SupervisedTemplate) -> None:
         self._projector, self._strategy = projector, strategy
         self.original_forward, self._backward = strategy.forward, strategy.backward
-        self._unpack = strategy._unpack_minibatch
         #: The task of the last batch, if it had only one.
         self._only_task: int | None = None
-
-    def unpack(self) -> None:
-        """Move the batch to the device, and tag it with its task, to avoid a synchronisation."""
-        strategy, labels = self._strategy, self._strategy.mbatch[-1]
-        self._unpack()
-        is_moved = isinstance(labels, Tensor) and labels.is_cpu and not strategy.mbatch[-1].is_cpu
-        if is_moved and isinstance(strategy.mbatch, list) and len(tasks := labels.unique()) == 1:
-            strategy.mbatch = TaggedBatch(strategy.mbatch, BatchTag(int(tasks)))
 
     def forward(self) -> Any:
         strategy = self._strategy
         _labels_of(strategy.experience)
         batch, labels = strategy.mbatch, strategy.mb_task_id
-        tag = tag_of(batch)
-        tasks = labels.unique().tolist() if tag is None else [tag.task]
+        tasks = tasks_in(labels)
         self._only_task = tasks[0] if len(tasks) == 1 else None
         if self._only_task is not None:
             return self._forward_as(self._only_task)
