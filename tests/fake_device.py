@@ -14,6 +14,8 @@ CROSSING = (aten._to_copy.default, aten.copy_.default)
 INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
 #: The host needs these results, or their shapes.
 READING = (aten._local_scalar_dense, aten._unique2, aten.nonzero, aten.equal, aten.masked_select)
+#: Stands for a blocking copy to the device among the waits.
+UPLOAD = "a blocking copy to the device"
 
 
 class FakeDevice(TorchDispatchMode):
@@ -33,6 +35,11 @@ class FakeDevice(TorchDispatchMode):
             raise RuntimeError(f"{func} mixes devices")
         to_host = kwargs.get("device") == CPU or (func is aten.copy_.default and args[0].is_cpu)
         masked = func in INDEXING and any(tensor.dtype == torch.bool for tensor in tensors)
+        to_device = func in CROSSING and _copies_to_device(func, args, kwargs)
+        if to_device or (
+            func in INDEXING and args[0].is_meta and stray
+        ):  # those indices are copied
+            self.waits.append(UPLOAD)
         if is_fake and (to_host or masked or func.overloadpacket in READING):
             self.waits.append(func)
         if kwargs.get("device") is not None:
@@ -61,6 +68,14 @@ class FakeDevice(TorchDispatchMode):
 
         args, kwargs = tree_map(unwrap, (args, kwargs))
         return tree_map(wrap, func(*args, **kwargs))
+
+
+def _copies_to_device(func, args, kwargs):
+    """Whether it is a blocking copy from the CPU, after which CUDA waits for all queued work."""
+    if func is aten.copy_.default:
+        is_blocking = not (args[2] if len(args) > 2 else kwargs.get("non_blocking"))
+        return is_blocking and args[0].is_meta and getattr(args[1], "is_cpu", False)
+    return not kwargs.get("non_blocking") and args[0].is_cpu and kwargs.get("device") == FAKE
 
 
 def _view_of(storage, like, device):

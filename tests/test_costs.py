@@ -1,5 +1,7 @@
 """What a step and the state cost, counted rather than timed."""
 
+import warnings
+
 import pytest
 import torch
 from avalanche.core import SupervisedPlugin
@@ -7,14 +9,16 @@ from avalanche.training import Naive
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from avalanche_sd import Projector, SpaceDecoupling
+from avalanche_sd import GPMSD, AdNS, Projector, SpaceDecoupling
+from avalanche_sd.engine.batches.tagged import BatchTag, TaggedBatch, copy_to, tasks_in
 from avalanche_sd.engine.enforcement import drift
 from avalanche_sd.errors import ProjectionWarning
 from avalanche_sd.methods import METHODS
-from avalanche_sd.models import MLP
-from avalanche_sd.streams import TensorBatches, permuted_digits
+from avalanche_sd.models import MLP, AlexNet, PreActResNet18, ReducedResNet18
+from avalanche_sd.streams import TensorBatches, permuted_digits, split_cifar100
 from avalanche_sd.utils.nested import tensors_in
-from fake_device import FAKE, FakeDevice
+from copies import write_cifar_pickles
+from fake_device import FAKE, UPLOAD, FakeDevice
 from helpers import build, learn, loss_on, random_task, small_mlp, strategy_named, train
 
 
@@ -24,6 +28,11 @@ class WaitCounter(SupervisedPlugin):
 
     def before_training_epoch(self, strategy, **kwargs):
         self.device.waits.clear()
+
+    def after_training_iteration(self, strategy, **kwargs):
+        # The first step sends the epoch's order and the task's bases to the device, once.
+        if strategy.clock.train_epoch_iterations == 0:
+            self.device.waits[:] = [wait for wait in self.device.waits if wait != UPLOAD]
 
     def after_training_epoch(self, strategy, **kwargs):
         self.waits += self.device.waits
@@ -46,6 +55,56 @@ def test_no_step_waits_for_the_device(method, loader, monkeypatch):
         assert counter.steps > 3  # past the watchdog's turn
         strategy.loss.item()
         assert device.waits
+
+
+NETWORKS = {
+    "alexnet": lambda: AlexNet(tasks=2),
+    "reduced": lambda: ReducedResNet18(tasks=2, classes=10, size=32, width=2),
+    "preact": lambda: PreActResNet18(tasks=2, width=2),
+}
+
+
+@pytest.fixture(scope="module")
+def cifar(tmp_path_factory):
+    folder = write_cifar_pickles(tmp_path_factory.mktemp("data") / "cifar-100-python", (1, 1))
+    with warnings.catch_warnings(action="ignore"):
+        return split_cifar100(10, data=folder, validation=0, augment=True).train_stream[:2]
+
+
+@pytest.mark.filterwarnings("ignore:These layers are full")
+@pytest.mark.parametrize(
+    ("network", "kind", "loader"),
+    [(name, kind, "tensors") for name in NETWORKS for kind in (Naive, GPMSD)]
+    + [("reduced", kind, "avalanche") for kind in (Naive, GPMSD, AdNS)],
+)
+def test_no_step_of_a_multi_head_network_waits(network, kind, loader, cifar):
+    with FakeDevice() as device:
+        counter, model = WaitCounter(device), NETWORKS[network]().to(FAKE)
+        plugins = [TensorBatches(), counter] if loader == "tensors" else [counter]
+        options = {Naive: {}, GPMSD: {"samples": 2}, AdNS: {"samples": 2, "head_epochs": 0}}[kind]
+        build(kind, model, device=FAKE, train_mb_size=5, plugins=plugins, **options).train(cifar)
+    # Without any plugin of ours, the labels reach the device unseen, and are read back once a step.
+    assert len(counter.waits) == (4 if (kind, loader) == (Naive, "avalanche") else 0)
+    assert counter.steps == 2
+
+
+def test_task_labels_that_have_changed_are_read_again():
+    with FakeDevice() as device:
+        labels = torch.ones(4, dtype=torch.long, device=FAKE)
+        TaggedBatch([labels.float(), labels.clone(), labels], BatchTag(1))
+        assert tasks_in(labels) == tasks_in(copy_to(labels, FAKE)) == [1]
+        assert not device.waits
+        assert tasks_in(labels - 1) == [0]
+        labels[:2].zero_()
+        assert tasks_in(labels) == tasks_in(copy_to(labels, FAKE)) == [0, 1]
+
+
+def test_a_blocking_copy_to_the_device_counts_as_a_wait():
+    with FakeDevice() as device:
+        there = torch.ones(2).to(FAKE, non_blocking=True).copy_(torch.ones(2), non_blocking=True)
+        assert not device.waits
+        torch.ones(2).to(FAKE), there.copy_(torch.ones(2)), there[torch.tensor([0, 1])]
+        assert device.waits == [UPLOAD] * 3
 
 
 def test_a_change_between_steps_is_still_noticed_on_another_device():
