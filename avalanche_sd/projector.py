@@ -35,6 +35,7 @@ from avalanche_sd.engine.selection import check_coverage, exempt, included
 from avalanche_sd.engine.state import State
 from avalanche_sd.errors import InputError, NumericalError, ProjectionWarning, suggest
 from avalanche_sd.maths.constraint import Constraint
+from avalanche_sd.maths.linalg import decomposing_on
 from avalanche_sd.methods.decoupling import SpaceDecoupling, decouple
 from avalanche_sd.methods.registry import (
     ExtensionChoice,
@@ -316,7 +317,7 @@ class Projector:
 
         runner = replace(self.runner(forward, criterion), mask=mask)
         watchers = extensions.output_watchers(label, runner, data)
-        with _naming_task(label), extensions.folded(label):
+        with _naming_task(label), extensions.folded(label), self._algebra():
             state = remembered(
                 self._state,
                 self._method,
@@ -339,7 +340,7 @@ class Projector:
 
     def detach(self) -> None:
         """Take all hooks off the model and the optimizers. What was remembered stays."""
-        self._extensions.abandon_step()
+        self._extensions.detach()
         self._input_copies.stop()
         self._drift.stop_expecting_weights()
         if self._model is not None:
@@ -582,12 +583,17 @@ class Projector:
         self._watch()
 
     def _constraints_for(self, state: State) -> Constraints:
-        return {
-            name: self._constraints[name]
-            if memories is self._state.layers.get(name)
-            else [checked_constraint(self._rule, memory) for memory in memories]
-            for name, memories in state.layers.items()
-        }
+        with self._algebra():
+            return {
+                name: self._constraints[name]
+                if memories is self._state.layers.get(name)
+                else [checked_constraint(self._rule, memory) for memory in memories]
+                for name, memories in state.layers.items()
+            }
+
+    def _algebra(self) -> AbstractContextManager[None]:
+        parameter = None if self._model is None else next(self._model.parameters(), None)
+        return decomposing_on(torch.device("cpu") if parameter is None else parameter.device)
 
     def _set_state(self, state: State, constraints: Constraints) -> None:
         self._state, self._constraints = state, constraints

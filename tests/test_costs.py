@@ -29,11 +29,6 @@ class WaitCounter(SupervisedPlugin):
     def before_training_epoch(self, strategy, **kwargs):
         self.device.waits.clear()
 
-    def after_training_iteration(self, strategy, **kwargs):
-        # The first step sends the epoch's order and the task's bases to the device, once.
-        if strategy.clock.train_epoch_iterations == 0:
-            self.device.waits[:] = [wait for wait in self.device.waits if wait != UPLOAD]
-
     def after_training_epoch(self, strategy, **kwargs):
         self.waits += self.device.waits
         self.steps = strategy.clock.train_exp_iterations
@@ -52,7 +47,7 @@ def test_no_step_waits_for_the_device(method, loader, monkeypatch):
         strategy.train_mb_size = 250
         strategy.train(stream)
         assert counter.waits == []
-        assert counter.steps > 3  # past the watchdog's turn
+        assert counter.steps > 3  # past the drift check's turn
         strategy.loss.item()
         assert device.waits
 

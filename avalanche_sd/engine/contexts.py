@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from avalanche_sd.engine.added_parameters import AddedParameters
 from avalanche_sd.engine.batches.runner import BatchRunner, nothing_arrived, targets_of
@@ -39,6 +40,9 @@ class Context:
     #: The ``scratch`` of each task that has begun and is not remembered yet, by task label.
     open_tasks: dict[int, dict[str, Any]]
     state: State
+    #: Handles of hooks that the extension keeps on the model, by any key. They are removed when a
+    #: task is remembered, a state is loaded or the projector detaches.
+    hooks: dict[Any, list[RemovableHandle]]
 
     @property
     def tasks(self) -> int:

@@ -49,7 +49,8 @@ class ExtensionSet:
             self._extensions[key] = extension
         # Until there is a model, an empty one stands in for it.
         self._contexts = {
-            key: Context(nn.Module(), method, {}, {}, {}, {}, State()) for key in self._extensions
+            key: Context(nn.Module(), method, {}, {}, {}, {}, State(), {})
+            for key in self._extensions
         }
         self.added = AddedParameters()
         #: The labels of the tasks that have begun and are not remembered yet, the latest last.
@@ -171,12 +172,20 @@ class ExtensionSet:
         """Drop all that was kept for these tasks, and empty the caches."""
         self.end_step()
         self._task_blocks.close()
+        self._remove_hooks()
         self._discard(labels, optimizers)
         for context in self._contexts.values():
             context.cache.clear()
         self._loop.restart(has_begun=bool(self.begun))
         if model is not None:
             self.added.settle(model)
+        self._reenter_task()
+
+    def detach(self) -> None:
+        """Take the extensions' hooks off the model, except those of an open ``as_task`` block."""
+        self.abandon_step()
+        self._task_blocks.close()
+        self._remove_hooks()
         self._reenter_task()
 
     # Computing as one task
@@ -242,33 +251,43 @@ class ExtensionSet:
             self._loop.reached.add("as_task")
         self._loop.check(optimizer, self._needing)
         self.added.clip_gradients(optimizer)
-        if "penalty" in self._loop.reached:
-            return None
-        hooks = [
-            (e, context) for e, context in self._overriding("penalty") if not e.needs_calls(context)
-        ]
+        return None if "penalty" in self._loop.reached else self.add_penalty(runner, optimizer)
+
+    def add_penalty(self, runner: BatchRunner, optimizer: Optimizer) -> Tensor | None:
+        """Add the gradients of the penalties that need no call, and return their sum."""
+        hooks = [pair for pair in self._overriding("penalty") if not pair[0].needs_calls(pair[1])]
         with torch.enable_grad():
             penalty = _total_penalty(hooks, {"runner": runner, "batch": None})
         return None if penalty is None else add_gradient(optimizer, penalty)
 
     def penalty(
-        self, runner: BatchRunner, batch: Any, output: Any, task_labels: Tensor | None = None
+        self,
+        runner: BatchRunner,
+        batch: Any,
+        output: Any,
+        task_labels: Tensor | None = None,
+        *,
+        adds_rest: bool = False,
     ) -> Tensor | None:
         """Return the sum of the extensions' penalties, if there are any.
 
-        Inside an open step, its batch and functions take the place of those given here.
+        Inside an open step, its batch and functions take the place of those given here. With
+        ``adds_rest``, the caller promises to call ``add_penalty``, whose terms are then left out.
         """
         step = self._step or {"runner": runner, "batch": batch, "task_labels": task_labels}
         if runner.forward is not None and step["runner"].forward is None:
             step = step | {"runner": replace(step["runner"], forward=runner.forward)}
         if torch.is_grad_enabled():
             self._loop.reached.add("penalty")
-        return _total_penalty(self._overriding("penalty"), step | {"output": output})
+        hooks = self._overriding("penalty")
+        wanted = (pair for pair in hooks if not adds_rest or pair[0].needs_calls(pair[1]))
+        return _total_penalty(wanted, step | {"output": output})
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy is outside all blocks, since the hooks in a copied model do nothing.
         closed = {"_task_blocks": ExitStack(), "_step_blocks": ExitStack()}
-        return {**self.__dict__, **closed, "_label": None, "_step": None}
+        contexts = {key: replace(context, hooks={}) for key, context in self._contexts.items()}
+        return {**self.__dict__, **closed, "_contexts": contexts, "_label": None, "_step": None}
 
     def _contexts_for(self, model: nn.Module | None, state: State) -> dict[str, Context]:
         model = nn.Module() if model is None else model
@@ -301,6 +320,15 @@ class ExtensionSet:
     def _task(self, context: Context, label: int, runner: BatchRunner, data: TaskData) -> Task:
         return Task(**vars(context), runner=runner, label=label, data=data, added=self.added)
 
+    def _remove_hooks(self) -> None:
+        for context in self._contexts.values():
+            handles = [handle for own in context.hooks.values() for handle in own]
+            context.hooks.clear()
+            for handle in handles:
+                handle.remove()
+            if handles:
+                torch.compiler.reset()  # a compiled graph would go on running them
+
     def _reenter_task(self) -> None:
         self._task_blocks.close()
         if self._label is not None:
@@ -323,7 +351,7 @@ def _overrides(extension: Extension, hook: str) -> bool:
 def _to_store(extension: Extension, task: Task) -> Any:
     """Return a copy of what the extension remembers, since that may hold live parameters.
 
-    Tensors that were stored before are kept as they are, so that a task costs no more than the last.
+    Tensors that were stored before are kept as they are, so the cost does not grow with each task.
     """
     known = set(map(id, tensors_in(task.stored)))
     own = storable(extension.remember(task), f"{type(extension).__name__}.remember", known)

@@ -1,11 +1,22 @@
-"""Matrix decompositions, with checks for failures that LAPACK does not report."""
+"""Matrix decompositions, with checks for failures that LAPACK does not report.
 
+Each returns its result where its argument is, but may compute it on another device.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from avalanche_sd.errors import NumericalError
+
+#: A smaller matrix is decomposed on the CPU, which takes less time than a GPU's kernel launches.
+SMALLEST_ON_DEVICE = 128
+_FAILURES = torch.linalg.LinAlgError, torch.OutOfMemoryError  # type: ignore[attr-defined]
+_device: ContextVar[torch.device | None] = ContextVar("device", default=None)
 
 
 class Spectrum(NamedTuple):
@@ -20,10 +31,7 @@ class Spectrum(NamedTuple):
 
 
 def to_cpu_float64(tensor: Tensor) -> Tensor:
-    """Detach the tensor and convert it to float64 on the CPU.
-
-    Decompositions run there, so that the ranks they find do not depend on the device.
-    """
+    """Detach the tensor and convert it to float64 on the CPU, as methods and states have it."""
     return tensor.detach().cpu().double()
 
 
@@ -35,6 +43,16 @@ def float64_device(device: torch.device) -> torch.device:
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a tensor to the device, without waiting for the work that is queued there."""
     return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
+
+
+@contextmanager
+def decomposing_on(device: torch.device) -> Iterator[None]:
+    """Decompose large matrices on this device, within the block."""
+    token = _device.set(float64_device(device))
+    try:
+        yield
+    finally:
+        _device.reset(token)
 
 
 def eigh(matrix: Tensor) -> Spectrum:
@@ -51,10 +69,11 @@ def eigh(matrix: Tensor) -> Spectrum:
         return Spectrum(matrix.diagonal().clone(), torch.eye(len(matrix), dtype=matrix.dtype))
     scale = matrix.abs().max()
     symmetric = (matrix / scale + matrix.T / scale) / 2
-    for solver in (_by_eigh, _by_svd):
+    attempts = [(_by_eigh, place) for place in _places(symmetric)] + [(_by_svd, symmetric.device)]
+    for solver, place in attempts:
         try:
-            values, vectors = solver(symmetric)
-        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+            values, vectors = (each.cpu() for each in solver(symmetric.to(place)))
+        except _FAILURES:
             continue
         if values.isfinite().all() and vectors.isfinite().all():
             return Spectrum(values.clamp(min=0) * scale, vectors)
@@ -73,9 +92,25 @@ def _by_svd(matrix: Tensor) -> Spectrum:
 
 def orthonormalise(columns: Tensor) -> Tensor:
     """As many orthonormal columns as ``columns`` has, whose span contains those columns."""
-    return torch.linalg.qr(columns).Q
+    return _orthogonal_factor(columns, "reduced")
 
 
 def complement(basis: Tensor) -> Tensor:
     """An orthonormal basis of the orthogonal complement of ``basis``."""
-    return torch.linalg.qr(basis, mode="complete").Q[:, basis.shape[1] :]
+    return _orthogonal_factor(basis, "complete")[:, basis.shape[1] :]
+
+
+def _orthogonal_factor(matrix: Tensor, mode: str) -> Tensor:
+    for place in _places(matrix)[:-1]:
+        with suppress(*_FAILURES):
+            return torch.linalg.qr(matrix.to(place), mode).Q.to(matrix.device)
+    return torch.linalg.qr(matrix, mode).Q
+
+
+def _places(matrix: Tensor) -> list[torch.device]:
+    """Return the devices to try in turn. The matrix's own comes last."""
+    device = _device.get()
+    is_worth_moving = matrix.is_cpu and min(matrix.shape) >= SMALLEST_ON_DEVICE
+    if device is None or device == matrix.device or not is_worth_moving:
+        return [matrix.device]
+    return [device, matrix.device]

@@ -24,8 +24,10 @@ def rounds_products(device: torch.device) -> bool:
     return _autocasts(device) or _truncates()
 
 
-def exact_products(device: torch.device) -> AbstractContextManager[None]:
+def exact_products(device: torch.device) -> AbstractContextManager[Any]:
     """Return a context manager that disables autocast and reduced-precision matmul."""
+    if torch.compiler.is_compiling():  # a compiled graph has one matmul precision throughout
+        return torch.autocast(device.type, enabled=False)
     return _without_rounding(device) if rounds_products(device) else nullcontext()
 
 

@@ -18,11 +18,14 @@ class TaskNormNetwork(MultiHeadNetwork):
     """
 
     def keep_statistics(self, tasks: int, momentum: float, batch_statistics: bool) -> None:
-        channels = 0
-        for norm in self._norms():
+        channels, norms = 0, [each for each in self.modules() if isinstance(each, TaskNorm)]
+        for norm in norms:
             norm.columns = slice(channels, channels + norm.num_features)
             channels += norm.num_features
         self._layout = tasks, channels, momentum
+        self._norms = norms
+        #: Whether training updates the running statistics.
+        self.gathers_statistics = True
         self.statistics: TaskStatistics | None = TaskStatistics(*self._layout)
         self.batch_statistics = batch_statistics
 
@@ -34,7 +37,7 @@ class TaskNormNetwork(MultiHeadNetwork):
     @batch_statistics.setter
     def batch_statistics(self, value: bool) -> None:
         self._follows_papers = value
-        for norm in self._norms():
+        for norm in self._norms:
             norm.batch_statistics = self.batch_statistics
 
     def backbone(self, x: Tensor) -> Tensor:
@@ -42,7 +45,8 @@ class TaskNormNetwork(MultiHeadNetwork):
 
     def features(self, x: Tensor, task_labels: Tensor | int | None = None) -> Tensor:
         statistics: Any = self._modules.get("statistics")
-        if statistics is None or (self.batch_statistics and not self.training):
+        is_unused = not self.gathers_statistics if self.training else self.batch_statistics
+        if statistics is None or is_unused:
             return self._run(x, None)
         tasks: Sequence[Any] = [*tasks_in(task_labels)] or [None]
         if self.training:
@@ -65,12 +69,9 @@ class TaskNormNetwork(MultiHeadNetwork):
         return self.heads(self.features(x, task_labels), task_labels)
 
     def _run(self, x: Tensor, lent: tuple[Tensor, bool] | None) -> Tensor:
-        for norm in self._norms():
+        for norm in self._norms:
             norm.lent = lent  # it stays, as activation checkpointing repeats a part of the pass
         return self.backbone(x)
-
-    def _norms(self) -> list[TaskNorm]:
-        return [module for module in self.modules() if isinstance(module, TaskNorm)]
 
     def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *args: Any) -> None:
         """Follow a state that version 0.1 saved: it has no statistics, so it needs the batch's."""

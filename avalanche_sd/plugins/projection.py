@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from avalanche.core import BasePlugin, SupervisedPlugin
 from avalanche.models import TrainEvalModel
 from avalanche.training.templates import SupervisedTemplate
-from torch import nn
+from torch import Tensor, nn
 
 from avalanche_sd.engine.batches.runner import BatchRunner
 from avalanche_sd.errors import InputError, abridge
@@ -149,12 +149,16 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
         if self._has_penalty:
             runner, labels = self._step_runner(strategy), _task_labels(strategy)
             batch, output = strategy.mbatch, strategy.mb_output
-            if (penalty := self._extensions.penalty(runner, batch, output, labels)) is not None:
-                strategy.loss = strategy.loss + penalty
+            later = self._gradients_are_untouched
+            _add(strategy, self._extensions.penalty(runner, batch, output, labels, adds_rest=later))
         if self._gradients_are_untouched:
             self.projector.before_backward(strategy.optimizer, strategy.loss)
 
     def after_backward(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        if self._has_penalty and self._gradients_are_untouched:
+            _add(
+                strategy, self._extensions.add_penalty(self.projector.runner(), strategy.optimizer)
+            )
         self._extensions.end_step()
         if self._gradients_are_final:  # otherwise the optimizer's hook does it, after the last edit
             self.projector.project_gradients(strategy.optimizer, final=True)
@@ -227,6 +231,11 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
 
 def plugin_of(strategy: SupervisedTemplate) -> ProjectionPlugin | None:
     return next((each for each in strategy.plugins if isinstance(each, ProjectionPlugin)), None)
+
+
+def _add(strategy: SupervisedTemplate, penalty: Tensor | None) -> None:
+    if penalty is not None:
+        strategy.loss = strategy.loss + penalty
 
 
 def _switches_in(model: nn.Module) -> list[nn.Module]:

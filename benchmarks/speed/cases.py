@@ -76,6 +76,13 @@ def _record(benchmark: str, method: str) -> Any:
     return json.loads(path.read_text()) if path.exists() else None
 
 
+def _alexnet(tasks: int) -> nn.Module:
+    """Return AlexNet as the presets train it."""
+    model = AlexNet(tasks, batch_statistics=True)
+    model.gathers_statistics = False
+    return model
+
+
 def _small_vit(tasks: int) -> nn.Module:
     return VisionTransformer(32, 4, 6, num_heads=3, hidden_dim=192, mlp_dim=768, num_classes=10)
 
@@ -83,7 +90,7 @@ def _small_vit(tasks: int) -> nn.Module:
 CIFAR = (3, 32, 32)
 CASES = {
     "mlp": Case(lambda tasks: MLP(), (1, 28, 28), 10, recorded("pmnist-short"), steps=50),
-    "alexnet": Case(AlexNet, CIFAR, 64, recorded("cifar100-10-short"), steps=2),
+    "alexnet": Case(_alexnet, CIFAR, 64, recorded("cifar100-10-short"), steps=2),
     "reduced-resnet18": Case(
         ReducedResNet18, (3, 84, 84), 64, recorded("miniimagenet-20-short"), tasks=20
     ),

@@ -40,6 +40,7 @@ class Budget:
         largest = max(each for _, each in self._claims.values())
         if device not in self._free:
             self._free[device] = _free_on(device)
+        # The sums have left the device before the largest is decomposed there, or else on the CPU.
         needs = {device: total + 2 * largest}
         needs[torch.device("cpu")] = KEPT_COPIES * total + WORKING_COPIES * largest
         for place, need in needs.items():

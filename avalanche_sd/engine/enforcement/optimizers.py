@@ -65,13 +65,27 @@ def may_write_weights(wrapper: Any) -> bool:
 
 
 def add_gradient(optimizer: Optimizer, term: Tensor) -> Tensor:
-    """Add the gradient of a loss term to the optimizer's parameters, and return its value."""
-    groups = optimizer.param_groups
-    if term.requires_grad and (own := [p for g in groups for p in g["params"] if p.requires_grad]):
+    """Add the gradient of a loss term to the optimizer's parameters, and return its value.
+
+    This takes one operator for all of them, where a backward pass takes one for each.
+    """
+    own = [
+        each for group in optimizer.param_groups for each in group["params"] if each.requires_grad
+    ]
+    if term.requires_grad and own:
         # A fused optimizer is handed GradScaler's gradients before they are unscaled.
         scale = getattr(optimizer, "grad_scale", None)
-        gradient = None if scale is None else scale.to(term).view_as(term)
-        torch.autograd.backward(term, gradient, inputs=own)
+        seed = None if scale is None else scale.to(term).view_as(term)
+        totals, gradients = [], []
+        found = torch.autograd.grad(term, own, seed, allow_unused=True)
+        for parameter, gradient in zip(own, found, strict=True):
+            if gradient is not None:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                totals.append(parameter.grad)
+                gradients.append(gradient)
+        if totals:
+            torch._foreach_add_(totals, gradients)
     return term.detach()
 
 

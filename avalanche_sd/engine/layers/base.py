@@ -99,7 +99,8 @@ class Layer:
     def split(self, matrix: Tensor, like: list[Tensor]) -> list[Tensor]:
         """Split the view back into tensors with the shapes of ``like``. This inverts ``join``."""
         like = self._upright(like)
-        columns = matrix.split([tensor.shape[1:].numel() for tensor in like], dim=2)
+        sizes = [tensor.shape[1:].numel() for tensor in like]
+        columns = matrix.split(sizes, dim=2) if len(like) > 1 else [matrix]  # its backward copies
         return self._upright(
             [column.reshape(tensor.shape) for column, tensor in zip(columns, like, strict=True)]
         )

@@ -12,9 +12,12 @@ from avalanche_sd.experiments.config.method_configs import Imported
 from avalanche_sd.experiments.config.schema import Config, Facts
 from avalanche_sd.experiments.running import catalog, online, sizing, torchrun
 from avalanche_sd.experiments.running.baselines import baseline_of
+from avalanche_sd.experiments.running.calibration import Calibration
 from avalanche_sd.metrics import AccuracyMatrix, SubspaceDimensions, TrustRegions
+from avalanche_sd.models import AlexNet
 from avalanche_sd.plugins.projection import plugin_of
 from avalanche_sd.utils.distributed import Peers
+from avalanche_sd.utils.module_tree import unwrapped
 
 
 class Setup:
@@ -56,6 +59,9 @@ class Setup:
         if config.benchmark.facts is None or isinstance(config.model, Imported):
             catalog.try_out(self.strategy, self.benchmark)
         self.strategy.plugins[:0] = catalog.build_plugins(config, self.benchmark)
+        model = unwrapped(self.strategy.model)
+        if type(model) is AlexNet and model.batch_statistics:  # after the best weights are restored
+            self.strategy.plugins.append(Calibration(model))
 
         plugin = plugin_of(self.strategy)
         self.projector = plugin.projector if plugin else None

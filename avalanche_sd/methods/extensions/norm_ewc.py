@@ -15,10 +15,12 @@ from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.engine.selection import excluded_names
 from avalanche_sd.engine.state import damaged
 from avalanche_sd.errors import InputError
-from avalanche_sd.maths.linalg import to_cpu_float64
+from avalanche_sd.maths.linalg import to_cpu_float64, upload
 from avalanche_sd.utils.distributed import Peers
-from avalanche_sd.utils.module_tree import parameters_of, tensors_of
+from avalanche_sd.utils.module_tree import modules_of, parameters_of, tensors_of
 from avalanche_sd.utils.settings import NonNegative
+
+_ENTRIES = "importance", "centre"
 
 
 class NormEWC(Extension):
@@ -40,14 +42,17 @@ class NormEWC(Extension):
     def penalty(self, step: Step) -> Tensor | None:
         if not step.stored:
             return None
-        parameters = parameters_of(step.model)
-        values = torch.cat([parameters[name].flatten() for name in step.stored])
+        if "parameters" not in step.cache:
+            modules, places = modules_of(step.model), (name.rpartition(".") for name in step.stored)
+            step.cache["parameters"] = [(modules[owner], key) for owner, _, key in places]
+        values = torch.cat(
+            [getattr(module, key).flatten() for module, key in step.cache["parameters"]]
+        )
         key = values.device, values.dtype
         if key not in step.cache:
-            step.cache[key] = [
-                torch.cat([anchor[entry].flatten() for anchor in step.stored.values()]).to(values)
-                for entry in ("importance", "centre")
-            ]
+            anchors = step.stored.values()
+            flat = (torch.cat([each[entry].flatten() for each in anchors]) for entry in _ENTRIES)
+            step.cache[key] = [upload(each.to(values.dtype), values.device) for each in flat]
         importance, centre = step.cache[key]
         return self.weight * (importance * (values - centre).square()).sum()
 

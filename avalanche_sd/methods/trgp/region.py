@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from avalanche_sd.maths.bases import stack
+from avalanche_sd.maths.linalg import upload
 
 
 class Region:
@@ -13,7 +14,8 @@ class Region:
 
     Each subspace is a subset of the columns of the layer's basis, and related tasks share most of
     their columns. So rows are projected onto the union of the columns once, rather than once for
-    each task.
+    each task. Both methods return ``rows + Σ_j rows S_j offsets_j S_jᵀ``, for rows of shape
+    ``[groups, n, d]``.
 
     Args:
         bases: Each group's basis.
@@ -28,23 +30,53 @@ class Region:
         # The index of an extra zero column, used to pad groups that have fewer columns than others.
         spare = max(map(len, unions))
         columns = stack([basis[:, union] for basis, union in zip(bases, unions, strict=True)])
-        self._directions = torch.nn.functional.pad(columns, (0, 1)).mT.to(like).contiguous()
+        directions = torch.nn.functional.pad(columns, (0, 1)).mT.to(like.dtype).contiguous()
+        self._directions = upload(directions, like.device)
 
+        #: For each old task, the row of each of its directions among all groups' ``_directions``.
         self._places = []
         for space in spaces:
             places = torch.full((len(space), max(map(len, space))), spare)
             for group, (own, union) in enumerate(zip(space, unions, strict=True)):
                 places[group, : len(own)] = torch.searchsorted(*map(torch.tensor, (union, own)))
                 places[group] += group * (spare + 1)
-            self._places.append(places.flatten().to(like.device))
+            self._places.append(upload(places, like.device))
+        self._zero = like.new_zeros(()).expand(len(bases) * (spare + 1) ** 2)
+        self._cells: list[Tensor] = []
 
-    def scaled(self, rows: Tensor, offsets: Sequence[Tensor]) -> Tensor:
-        """Return ``rows + Σ_j rows S_j offsets_j S_jᵀ``, for rows of shape ``[groups, n, d]``."""
+    def fits(self, weight: Tensor) -> bool:
+        return (self._directions.device, self._directions.dtype) == (weight.device, weight.dtype)
+
+    def prepare_merging(self) -> None:
+        """Keep the index that ``scale_many`` needs. It is as large as the matrices themselves."""
+        self._cells = self._cells or self._cells_by_pair()
+
+    def scale_many(self, rows: Tensor, offsets: Sequence[Tensor]) -> Tensor:
+        """Add the offsets up in one matrix first, which takes the fewest operators and products."""
+        merged, width = self._zero, self._directions.shape[1]
+        # With two terms at most for each cell, the sum does not depend on a GPU's order of adding.
+        for pair, cells in enumerate(self._cells or self._cells_by_pair()):
+            entries = torch.cat([offset.flatten() for offset in offsets[2 * pair : 2 * pair + 2]])
+            merged = merged.index_add(0, cells, entries)
+        coordinates = torch.bmm(rows, self._directions.mT)
+        changes = torch.bmm(coordinates, merged.view(-1, width, width))
+        return torch.baddbmm(rows, changes, self._directions)
+
+    def scale_few(self, rows: Tensor, offsets: Sequence[Tensor]) -> Tensor:
+        """Apply each offset by itself. For a few rows, merging would cost more than that."""
         # Each direction gets a row, so that selecting a task's directions copies contiguous memory.
         coordinates = (self._directions @ rows.mT).flatten(0, 1)
         changes = torch.zeros_like(coordinates)
         for places, offset in zip(self._places, offsets, strict=True):
-            own = coordinates.index_select(0, places).view(*offset.shape[:2], rows.shape[1])
-            changes.index_add_(0, places, (offset.mT @ own).flatten(0, 1))
+            own = coordinates.index_select(0, places.flatten()).view(*places.shape, rows.shape[1])
+            changes.index_add_(0, places.flatten(), (offset.mT @ own).flatten(0, 1))
         changes = changes.view(len(rows), -1, rows.shape[1])
         return rows + (changes.mT @ self._directions).to(rows.dtype)
+
+    def _cells_by_pair(self) -> list[Tensor]:
+        """Return the place of each matrix entry in the merged matrix, for two tasks at a time."""
+        width = self._directions.shape[1]
+        kind = torch.int32 if len(self._zero) < 2**31 else torch.int64
+        places = [each.to(kind) for each in self._places]
+        cells = [(each[:, :, None] * width + each[:, None] % width).flatten() for each in places]
+        return [torch.cat(cells[start : start + 2]) for start in range(0, len(cells), 2)]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from avalanche_sd.engine.enforcement.hooks import LocalHook
 from avalanche_sd.engine.layers import Layer
@@ -28,7 +29,7 @@ class Rescaling(NamedTuple):
     def effective_parameters(self) -> list[Tensor]:
         """Return the scaled weight and bias, shaped like the layer's parameters."""
         layer = self.layer
-        weight = self.region.scaled(layer.join(layer.parameters), self.offsets)
+        weight = self.region.scale_many(layer.join(layer.parameters), self.offsets)
         return [tensor.contiguous() for tensor in layer.split(weight, like=layer.parameters)]
 
     def effective_inputs(self, inputs: Tensor) -> Tensor:
@@ -39,66 +40,71 @@ class Rescaling(NamedTuple):
         if self.layer.bias is not None:
             inputs = nn.functional.pad(inputs, (0, 1), value=1.0)
         rows = inputs.reshape(1, -1, inputs.shape[-1])
-        return self.region.scaled(rows, [offset.mT for offset in self.offsets]).view_as(inputs)
+        return self.region.scale_few(rows, [offset.mT for offset in self.offsets]).view_as(inputs)
 
 
-@contextmanager
-def rescaled(rescaling: Rescaling) -> Iterator[None]:
-    """Apply the scaling in each call of the layer's module, within this context.
+class ScalingHooks:
+    """Applies a rescaling in each call of its layer's module, for as long as it is ``active``.
 
-    It is recomputed in each call, so the optimizer may update the weights in between. A plain
-    linear layer scales its input or its weight, whichever has fewer rows.
+    The scaling is recomputed in each call, so the optimizer may update the weights in between. A
+    plain linear layer scales its input or its weight, whichever has fewer rows.
     """
-    layer = rescaling.layer
-    constants: list[Tensor] = []
 
-    def before(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs = next(iter([*args, *kwargs.values()]), None)
-        constants.clear()
+    def __init__(self, rescaling: Rescaling) -> None:
+        self.rescaling, self.active = rescaling, False
+        #: The bias's constant 1, scaled, between the two hooks of a call that scales its input.
+        self._constant: Tensor | None = None
+        self.handles = _hook(rescaling.layer, self._before, self._after)
+
+    def switch(self, active: bool) -> None:
+        self.active = active
+        _put(self.rescaling.layer, self.rescaling.layer.parameters)  # an interrupt skips the hook
+
+    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.active:
+            return None
+        layer, inputs = self.rescaling.layer, [*args, *kwargs.values(), None][0]
+        self._constant = None
         if not (layer.is_plain_linear and inputs is not None and _are_few(inputs, layer)):
             with exact_products(layer.weight.device):
-                _put(layer, rescaling.effective_parameters())
+                _put(layer, self.rescaling.effective_parameters())
             return None
-        inputs = rescaling.effective_inputs(inputs)
+        inputs = self.rescaling.effective_inputs(inputs)
         if layer.bias is not None:
-            constants.append(inputs[..., -1:])
-            inputs = inputs[..., :-1]
+            inputs, self._constant = inputs[..., :-1], inputs[..., -1:]
         return (inputs,), {}
 
-    def after(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        if constants and output is not None and layer.bias is not None:
-            return torch.addcmul(output, constants.pop() - 1, layer.bias).to(output.dtype)
-        return None
-
-    with _swapping(layer, before, after):
-        yield
+    def _after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        if not self.active:
+            return None
+        layer, constant, self._constant = self.rescaling.layer, self._constant, None
+        _put(layer, layer.parameters)
+        if constant is None or output is None or layer.bias is None:
+            return None
+        return torch.addcmul(output, constant - 1, layer.bias).to(output.dtype)
 
 
 @contextmanager
 def substituted(layer: Layer, stand_ins: Sequence[Tensor]) -> Iterator[None]:
     """Use ``stand_ins`` as the layer's weight and bias in each call, within this context."""
-    with _swapping(layer, lambda *_: _put(layer, stand_ins), lambda *_: None):
-        yield
 
-
-@contextmanager
-def _swapping(
-    layer: Layer, before: Callable[..., Any], after: Callable[..., Any]
-) -> Iterator[None]:
-    """Hook ``before`` and ``after`` around each call, and restore the parameters after it."""
-
-    def restore(*args: Any) -> Any:
+    def restore(*_: Any) -> None:
         _put(layer, layer.parameters)
-        return after(*args)
 
-    caller = layer.caller
     with ExitStack() as stack:
-        stack.callback(_put, layer, layer.parameters)  # no hook runs after a KeyboardInterrupt
-        stack.enter_context(caller.register_forward_pre_hook(LocalHook(before), with_kwargs=True))
-        stack.enter_context(
-            caller.register_forward_hook(LocalHook(restore), prepend=True, always_call=True)
-        )
+        stack.callback(restore)  # no hook runs after a KeyboardInterrupt
+        for handle in _hook(layer, lambda *_: _put(layer, stand_ins), restore):
+            stack.enter_context(handle)
         yield
+
+
+def _hook(
+    layer: Layer, before: Callable[..., Any], after: Callable[..., Any]
+) -> list[RemovableHandle]:
+    return [
+        layer.caller.register_forward_pre_hook(LocalHook(before), with_kwargs=True),
+        layer.caller.register_forward_hook(LocalHook(after), prepend=True, always_call=True),
+    ]
 
 
 def _are_few(inputs: Tensor, layer: Layer) -> bool:

@@ -1,6 +1,6 @@
 """TRGP's scaling matrices: chosen when a task begins, trained with it, and kept for it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
@@ -17,7 +17,7 @@ from avalanche_sd.engine.state import damaged
 from avalanche_sd.errors import NumericalError
 from avalanche_sd.methods.trgp.gradient_probe import probe_gradients
 from avalanche_sd.methods.trgp.region import Region
-from avalanche_sd.methods.trgp.scaled_layer import Rescaling, rescaled
+from avalanche_sd.methods.trgp.scaled_layer import Rescaling, ScalingHooks
 from avalanche_sd.utils.eval_mode import swapped_values
 
 if TYPE_CHECKING:
@@ -73,15 +73,15 @@ class Scaling(Extension):
 
     @contextmanager
     def as_task(self, context: Context, label: int, folded: bool) -> Iterator[None]:
-        rescalings = list(_rescalings(context, label))
         with ExitStack() as stack:
             if folded:
-                stack.enter_context(swapped_values(_effective_values(rescalings)))
-            elif rescalings:
-                # A compiled graph would skip the hooks, or keep those of another task.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-                for rescaling in rescalings:
-                    stack.enter_context(rescaled(rescaling))
+                stack.enter_context(swapped_values(_effective_values(_rescalings(context, label))))
+            else:
+                is_training = bool(context.open_tasks.get(label))
+                hooks = _kept(context, label) if is_training else _temporary(context, label, stack)
+                for each in hooks:
+                    stack.callback(each.switch, False)
+                    each.switch(True)
             yield
 
     def remember(self, task: Task) -> Mapping[int, Offsets]:
@@ -134,16 +134,47 @@ def _offsets(context: Context) -> dict[int, Offsets]:
     return {**context.stored, **training}
 
 
+def _kept(context: Context, label: int) -> list[ScalingHooks]:
+    """Return the hooks of a task in training. They stay on the model until that task ends."""
+    hooks = context.cache.get(label) if label in context.hooks else None
+    if hooks is None or not all(map(_is_current, hooks)):
+        for handle in context.hooks.pop(label, ()):
+            handle.remove()
+        hooks = context.cache[label] = list(map(ScalingHooks, _rescalings(context, label)))
+        context.hooks[label] = [handle for each in hooks for handle in each.handles]
+        for each in hooks:
+            with torch.inference_mode(False):
+                each.rescaling.region.prepare_merging()
+        if hooks:
+            torch.compiler.reset()  # an already compiled graph would skip the new hooks
+    return hooks
+
+
+def _temporary(context: Context, label: int, stack: ExitStack) -> list[ScalingHooks]:
+    """Return hooks for a remembered task, which the stack takes off again."""
+    hooks = list(map(ScalingHooks, _rescalings(context, label)))
+    for each in hooks:
+        for handle in each.handles:
+            stack.enter_context(handle)
+    if hooks:  # compiling anew for each task that is evaluated would take longer than it saves
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+    return hooks
+
+
+def _is_current(hooks: ScalingHooks) -> bool:
+    layer, region, _ = hooks.rescaling
+    return layer.is_current and region.fits(layer.weight)
+
+
 def _rescalings(context: Context, label: int) -> Iterator[Rescaling]:
     offsets = {name: own for name, own in _offsets(context).get(label, {}).items() if own}
     is_training, layers = bool(context.open_tasks.get(label)), context.layers
-    # A task in training reuses the known layers, since each new head makes the search slower.
-    if offsets and not (is_training and all(layers[name].is_current for name in offsets)):
+    if not all(name in layers and layers[name].is_current for name in offsets):
         layers = find_layers(context.model)
     for name, by_old_task in offsets.items():
         layer, matrices = layers[name], list(by_old_task.values())
-        key = label, name, is_training, layer.weight.device, layer.weight.dtype
-        if key not in context.cache:
+        key = label, name, is_training
+        if key not in context.cache or not context.cache[key][0].fits(layer.weight):
             # A tensor made in inference mode could not be trained with later.
             with torch.inference_mode(False):
                 bases = [memory["basis"] for memory in context.memories[name]]
@@ -155,7 +186,7 @@ def _rescalings(context: Context, label: int) -> Iterator[Rescaling]:
 
 
 @torch.no_grad()
-def _effective_values(rescalings: list[Rescaling]) -> list[tuple[Tensor, Tensor]]:
+def _effective_values(rescalings: Iterable[Rescaling]) -> list[tuple[Tensor, Tensor]]:
     """Return each scaled parameter with the value that it has under the scaling."""
     pairs: list[tuple[Tensor, Tensor]] = []
     for rescaling in rescalings:
