@@ -19,7 +19,8 @@ _STYLE: dict[str, Any] = {
   avalanche-sd run pmnist/gpm seed=1 train.epochs=2 benchmark.first_tasks=3
   avalanche-sd compare digits --methods naive,ewc,gpm,gpm-sd --seeds 0-2
   avalanche-sd compare digits --methods gpm,sgp --grid method.threshold=0.9,0.97
-  avalanche-sd report runs/compare/digits""",
+  avalanche-sd report runs/compare/digits
+  avalanche-sd check --device cuda""",
     "formatter_class": argparse.RawDescriptionHelpFormatter,
     "allow_abbrev": False,  # an abbreviation would break when an option is added
 }
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: list[str]) -> None:
-    commands = {"run": _run, "compare": _compare, "report": _report, "list": _list}
+    commands = {"run": _run, "compare": _compare, "report": _report, "check": _check, "list": _list}
     if argv and not argv[0].startswith("-") and argv[0] not in commands:
         raise InputError(f"unknown command {argv[0]!r}. {suggest(argv[0], commands)}")
     parser = _parser()
@@ -85,6 +86,12 @@ def _report(options: argparse.Namespace) -> None:
     from avalanche_sd.experiments.reports import report
 
     report(options.folder, options.out, options.base)
+
+
+def _check(options: argparse.Namespace) -> None:
+    from avalanche_sd.experiments.checking import check
+
+    check(options.device, _split(options.methods), options.out)
 
 
 def _list(options: argparse.Namespace) -> None:
@@ -143,6 +150,11 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--base", metavar="METHOD", help="pair all with it (default: the same without SD, or naive)"
     )
+
+    check = commands.add_parser("check", help="test and time every method on a device", **_STYLE)
+    check.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: cuda if present)")
+    check.add_argument("--methods", nargs="+", default=[], metavar="NAME", help="(default: all)")
+    check.add_argument("--out", type=_path, metavar="FILE", help="also write the table there")
     commands.add_parser("list", help="show the presets")
     return parser
 

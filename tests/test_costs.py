@@ -7,16 +7,20 @@ import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from avalanche_sd import GPMSD, AdNS, Projector, SpaceDecoupling
 from avalanche_sd.engine.batches.tagged import BatchTag, TaggedBatch, copy_to, tasks_in
 from avalanche_sd.engine.enforcement import drift
 from avalanche_sd.errors import ProjectionWarning
+from avalanche_sd.maths.covariance import Covariance
+from avalanche_sd.maths.linalg import decomposing_on
 from avalanche_sd.methods import METHODS
 from avalanche_sd.models import MLP, AlexNet, PreActResNet18, ReducedResNet18
 from avalanche_sd.streams import TensorBatches, permuted_digits, split_cifar100
 from avalanche_sd.utils.nested import tensors_in
+from benchmarks.speed.counting import count_step
 from copies import write_cifar_pickles
 from fake_device import FAKE, UPLOAD, FakeDevice
 from helpers import build, learn, loss_on, random_task, small_mlp, strategy_named, train
@@ -142,3 +146,74 @@ def test_the_state_is_bounded_however_many_tasks_come(method, decoupling):
     learn(projector, torch.optim.SGD(model.parameters(), lr=0.01), [[random_task(4, (6,))]] * 40)
     state = projector.state_dict() | {"scalings": {}}
     assert sum(tensor.numel() for tensor in tensors_in(state)) <= 3 * 6**2 + 6
+
+
+@pytest.mark.parametrize(
+    ("method", "most"), [("gpm-sd", 1.25), ("trgp-sd", 2.5), ("adam-nscl-sd", 1.4)]
+)
+@pytest.mark.filterwarnings("ignore:These layers are full")
+def test_a_step_takes_few_more_operators_than_naives(method, most):
+    naive, ours = count_step(method, projects=False), count_step(method)
+    assert naive["aten.convolution.default"] == ours["aten.convolution.default"] == 20
+    assert naive.total() < ours.total() <= most * naive.total()
+
+
+def test_trgp_installs_its_hooks_once_a_task_and_takes_them_off():
+    model = small_mlp()
+    projector, optimizer = Projector(model, "trgp", trust=0), torch.optim.SGD(model.parameters())
+    seen = []
+    optimizer.register_step_pre_hook(lambda *_: seen.append(tuple(model[0]._forward_pre_hooks)))
+    learn(projector, optimizer, [[random_task()] for _ in range(3)], epochs=3)
+    assert [len(each) for each in dict.fromkeys(seen)] == [0, 1, 1]
+    assert not model[0]._forward_pre_hooks
+
+
+class Decompositions(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten._linalg_eigh.default:
+            self.seen.append((args[0].device, len(args[0])))
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("shared", [0, 20])
+def test_adam_nscl_sd_takes_three_large_decompositions_on_the_models_device(shared):
+    size, common = 400, torch.randn(shared, 400)
+    spans = [torch.cat([common, torch.randn(130, size)]) for _ in range(2)]
+    tasks = [torch.randn(500, len(span)) @ span for span in spans]
+    here = Projector(nn.Linear(size, 2, bias=False), "adam-nscl", decoupling=SpaceDecoupling())
+    with FakeDevice():
+        model = nn.Linear(size, 2, bias=False).to(FAKE)
+        there = Projector(model, "adam-nscl", decoupling=SpaceDecoupling())
+        for task in tasks:
+            here.remember([task])
+            with Decompositions() as counter:
+                there.remember([task])
+        state = there.state_dict()
+    assert there.dimensions() == here.dimensions()
+    assert there.dimensions()[""]["I"] == shared
+    # The sum, the task alone and their intersection. If that is not empty, it splits the space, and
+    # each part is decomposed too.
+    large = [(device, order) for device, order in counter.seen if order > shared]
+    assert large == [(FAKE, n) for n in (size, size, 130 + shared, *[260] * bool(shared))]
+    assert {tensor.device.type for tensor in tensors_in(state)} == {"cpu"}
+
+
+def test_a_decomposition_that_fails_on_the_device_is_repeated_on_the_cpu(monkeypatch):
+    def failing(real):
+        def decompose(matrix, *args):
+            if matrix.is_meta:
+                raise torch.OutOfMemoryError
+            return real(matrix, *args)
+
+        return decompose
+
+    rows = torch.randn(150, 200, dtype=torch.float64)
+    for name in ("eigh", "qr"):
+        monkeypatch.setattr(torch.linalg, name, failing(getattr(torch.linalg, name)))
+    with decomposing_on(FAKE):
+        values = Covariance.of(rows).spectrum().values
+    torch.testing.assert_close(values, torch.linalg.svdvals(rows) ** 2)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from avalanche_sd.engine.enforcement.optimizers import restart_lbfgs
+from avalanche_sd.engine.enforcement.optimizers import restart_lbfgs, start_momentum
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.engine.parameter_order import list_last
 from avalanche_sd.errors import InputError
@@ -90,6 +90,7 @@ class AddedParameters:
             for optimizer, group in homes:
                 if id(entry.parameter) not in groups[optimizer]:
                     restart_lbfgs(optimizer)
+                    start_momentum(optimizer, group, entry.parameter)
                     group["params"].append(entry.parameter)
                     if "param_names" in group:
                         group["param_names"].append(f"{entry.layer.name}.{entry.attribute}")

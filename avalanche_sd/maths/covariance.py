@@ -5,9 +5,13 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from avalanche_sd.maths.linalg import Spectrum, eigh, orthonormalise
 from avalanche_sd.maths.ranks import numerical_rank
+
+#: By matrix. A method stores only the matrix, and may need its eigenvalues again in ``constrain``.
+_eigenvalues = WeakIdKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +65,10 @@ class Covariance:
     def normalised(self) -> "Covariance":
         """Return the covariance scaled to a trace of 1. A zero covariance stays zero."""
         trace = self.trace() or 1.0
-        return Covariance(self.matrix / (trace**0.5 if self.is_thin else trace))
+        matrix = self.matrix / (trace**0.5 if self.is_thin else trace)
+        if self.matrix in _eigenvalues:
+            _eigenvalues[matrix] = _eigenvalues[self.matrix] / trace
+        return Covariance(matrix)
 
     def without_rows(self) -> "Covariance":
         """Return the same covariance in a form that does not contain the original inputs.
@@ -109,11 +116,16 @@ class Covariance:
         """
         return self._spectrum
 
+    def eigenvalues(self) -> Tensor:
+        """Return ``spectrum().values``, without a second decomposition of the same ``matrix``."""
+        return _eigenvalues[self.matrix] if self.matrix in _eigenvalues else self.spectrum().values
+
     @cached_property
     def _spectrum(self) -> Spectrum:
-        if self.is_thin:
-            return self.spectrum_inside(orthonormalise(self.matrix.T))
-        return eigh(self.matrix)
+        matrix = self.matrix
+        spectrum = self.spectrum_inside(orthonormalise(matrix.T)) if self.is_thin else eigh(matrix)
+        _eigenvalues[matrix] = spectrum.values
+        return spectrum
 
     def spectrum_inside(self, basis: Tensor) -> Spectrum:
         """Return the spectrum of ``C`` restricted to the span of an orthonormal ``d x k`` basis.

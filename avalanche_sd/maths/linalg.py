@@ -13,6 +13,8 @@ from torch import Tensor
 
 from avalanche_sd.errors import NumericalError
 
+#: Relative to a matrix's largest entry, the error that decomposing it in float64 leaves.
+ROUNDING = 1e-14
 #: A smaller matrix is decomposed on the CPU, which takes less time than a GPU's kernel launches.
 SMALLEST_ON_DEVICE = 128
 _FAILURES = torch.linalg.LinAlgError, torch.OutOfMemoryError  # type: ignore[attr-defined]
@@ -32,7 +34,7 @@ class Spectrum(NamedTuple):
 
 def to_cpu_float64(tensor: Tensor) -> Tensor:
     """Detach the tensor and convert it to float64 on the CPU, as methods and states have it."""
-    return tensor.detach().cpu().double()
+    return (tensor.detach() if tensor.requires_grad else tensor).cpu().double()
 
 
 def float64_device(device: torch.device) -> torch.device:
@@ -65,9 +67,11 @@ def eigh(matrix: Tensor) -> Spectrum:
     # LAPACK can return NaN without raising, so both the input and the output are checked.
     if not matrix.isfinite().all():
         raise NumericalError("cannot decompose a matrix that holds NaN or infinity")
-    if not matrix.any():
-        return Spectrum(matrix.diagonal().clone(), torch.eye(len(matrix), dtype=matrix.dtype))
-    scale = matrix.abs().max()
+    scale = matrix.abs().max() if len(matrix) else 0.0
+    # A covariance is diagonal in its own eigenvectors, which a basis often consists of.
+    if not len(matrix) or matrix.triu(1).abs().max() <= ROUNDING * scale:
+        values, order = matrix.diagonal().clamp(min=0).sort(descending=True, stable=True)
+        return Spectrum(values, torch.eye(len(matrix), dtype=matrix.dtype)[:, order])
     symmetric = (matrix / scale + matrix.T / scale) / 2
     attempts = [(_by_eigh, place) for place in _places(symmetric)] + [(_by_svd, symmetric.device)]
     for solver, place in attempts:

@@ -66,7 +66,7 @@ class AdamNSCLMethod(Method):
 
     def smallest(self, covariance: Covariance) -> float:
         """Return the smallest eigenvalue, or the floor if that is higher."""
-        values = covariance.spectrum().values
+        values = covariance.eigenvalues()
         smallest = 0.0 if covariance.is_thin else float(values[-1])
         return max(smallest, self.floor * float(values[0]))
 

@@ -37,7 +37,7 @@ class AdNSMethod(AdamNSCLMethod):
     head_lr: Positive = 2e-3
     """The learning rate with which the teacher's head is fitted."""
     store_logits: bool = True
-    """Under ``TensorBatches``, whether to run the teacher only once for each example."""
+    """Under ``TensorBatches`` on our benchmarks, whether to run the teacher once per example."""
 
     default_ratio: ClassVar[float] = 160.0
     needs_dense_covariance: ClassVar[bool] = True

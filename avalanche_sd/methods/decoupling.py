@@ -102,7 +102,10 @@ class Decoupled(Rule):
                 met = bases.add(stability, met, min_cosine)
             # A method may recompute S̄ rather than grow it, and I must stay inside.
             stability = bases.intersect(grown["basis"], met, min_cosine)
-        return {**grown, "stability": stability, "ranking": self.base.ranking(memory, covariance)}
+        ranking = self.base.ranking(memory, covariance)
+        if "ranking" in grown and torch.equal(ranking, grown["ranking"]):
+            ranking = grown["ranking"]  # whose eigenvalues are known
+        return {**grown, "stability": stability, "ranking": ranking}
 
     def constrain(self, memory: Memory) -> Constraint:
         ranking = Covariance(memory["ranking"]).normalised()

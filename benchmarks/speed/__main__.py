@@ -10,13 +10,14 @@ from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.running import machine
 from avalanche_sd.methods import METHODS
 from avalanche_sd.utils.variant import Variant
-from benchmarks.speed import rebuilds, steps
+from benchmarks.speed import counting, rebuilds, steps
 from benchmarks.speed.cases import CASES
 from benchmarks.speed.timing import Clock, Table
 
 VARIANTS = [str(Variant(method, sd)) for method in METHODS for sd in (False, True)]
 TABLES: dict[str, Callable[[Clock, argparse.Namespace], Table]] = {
     "step": lambda clock, given: steps.step(clock, given.networks, given.methods or VARIANTS),
+    "operators": lambda clock, given: counting.operators(given.methods or VARIANTS),
     "epoch": lambda clock, given: steps.epoch(clock, given.methods or ["gpm-sd"]),
     "tasks": lambda clock, given: steps.tasks(clock, given.methods or ["gpm-sd", "trgp-sd"]),
     "rebuild": lambda clock, given: rebuilds.rebuild(clock, given.methods or ["gpm", "gpm-sd"]),

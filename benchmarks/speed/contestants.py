@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from avalanche.models.utils import avalanche_forward
 from avalanche.training import Naive
@@ -12,10 +11,9 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
 from avalanche_sd import ProjectionPlugin, Projector, SpaceDecoupling
-from avalanche_sd.data.images import DataSet, Images
+from avalanche_sd.experiments.checking.step_time import random_stream
 from avalanche_sd.streams import TensorBatches
 from avalanche_sd.streams.batches import Batches
-from avalanche_sd.streams.tasks import Normalisation, split_classes
 from avalanche_sd.utils.variant import Variant
 from benchmarks.speed.cases import Case
 from benchmarks.speed.states import is_null_space, last_task_state
@@ -24,20 +22,12 @@ from benchmarks.speed.textbook import Textbook
 Turn = Callable[[], Any]
 
 
-def random_stream(case: Case, examples: int) -> Any:
-    pixels = np.random.default_rng(0).integers(256, size=(examples, *case.shape), dtype=np.uint8)
-    images, channels = Images(pixels, np.arange(examples) % 5), case.shape[0]
-    normalisation = Normalisation([128.0] * channels, [64.0] * channels)
-    data = DataSet(images, images.take(np.arange(2)), "random")
-    return split_classes(data, [range(5)] * case.tasks, normalisation, 0, seed=0).train_stream
-
-
 class Contest:
     """All contestants get the same network, weights, optimizer and images."""
 
     def __init__(self, case: Case, method: str, device: torch.device) -> None:
         self._case, self._method, self._device = case, method, device
-        self.experience = random_stream(case, case.batch * case.steps)[case.tasks - 1]
+        self.experience = random_stream(case.shape, case.batch * case.steps, case.tasks)[-1]
 
     def naive(self) -> SupervisedTemplate:
         return Naive(**self._arguments())

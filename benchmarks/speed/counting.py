@@ -10,11 +10,10 @@ from avalanche.training import Naive
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from avalanche_sd import ProjectionPlugin, SpaceDecoupling
+from avalanche_sd.experiments.checking.step_time import random_stream
 from avalanche_sd.models import PreActResNet18, ReducedResNet18
 from avalanche_sd.streams import TensorBatches
 from avalanche_sd.utils.variant import Variant
-from benchmarks.speed.cases import Case, filled
-from benchmarks.speed.contestants import random_stream
 from benchmarks.speed.states import is_null_space
 from benchmarks.speed.timing import Table
 
@@ -60,8 +59,7 @@ def count_step(variant: str, projects: bool = True) -> Counter[str]:
     """Return the operators of a step on the third task, or those of Naive in the same setting."""
     torch.manual_seed(0)
     (name, decoupled), uses_adam = Variant.parse(variant), is_null_space(variant)
-    case = Case(_NETWORKS[uses_adam], (3, 32, 32), BATCH, filled(0), tasks=TASKS)
-    model, counting = case.build(TASKS), _LastIteration()
+    model, counting = _NETWORKS[uses_adam](TASKS), _LastIteration()
     optimizer = (
         torch.optim.Adam(model.parameters(), fused=True)
         if uses_adam
@@ -73,7 +71,7 @@ def count_step(variant: str, projects: bool = True) -> Counter[str]:
     strategy = Naive(
         model=model, optimizer=optimizer, train_mb_size=BATCH, plugins=plugins, evaluator=None
     )
-    strategy.train(random_stream(case, BATCH * STEPS))
+    strategy.train(random_stream((3, 32, 32), BATCH * STEPS, TASKS))
     return counting.counter.counts
 
 

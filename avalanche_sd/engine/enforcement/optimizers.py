@@ -94,3 +94,10 @@ def restart_lbfgs(optimizer: Optimizer) -> None:
     if isinstance(optimizer, LBFGS):
         optimizer.state.clear()
         vars(optimizer)["_numel_cache"] = None
+
+
+def start_momentum(optimizer: Optimizer, group: Group, parameter: Tensor) -> None:
+    """Prepare for a new parameter. Fused SGD fails if only some in a group have momentum yet."""
+    states = (optimizer.state.get(each, {}) for each in group["params"])
+    if group.get("fused") and any(each.get("momentum_buffer") is not None for each in states):
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

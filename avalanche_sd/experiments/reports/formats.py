@@ -48,18 +48,19 @@ def terminal(tables: Sequence[Table]) -> str:
     return "\n\n".join([*parts, "\n".join(wrapper.fill(printable(note)) for note in notes)])
 
 
-def markdown(tables: Sequence[Table]) -> str:
-    def escape(text: str) -> str:
-        text = re.sub(r"[\\`*_\[\]<>|&~$#!]", r"\\\g<0>", printable(text))
-        # Keep URLs, addresses and emoji codes from being rendered as such.
-        return re.sub(r"(?<=www)\.|:(?=\S)|@", r"\\\g<0>", text)
+def escape_markdown(text: str) -> str:
+    text = re.sub(r"[\\`*_\[\]<>|&~$#!]", r"\\\g<0>", printable(text))
+    # Keep URLs, addresses and emoji codes from being rendered as such.
+    return re.sub(r"(?<=www)\.|:(?=\S)|@", r"\\\g<0>", text)
 
+
+def markdown(tables: Sequence[Table]) -> str:
     parts = []
     for table in tables:
-        parts.append(f"## {escape(table.title)}")
+        parts.append(f"## {escape_markdown(table.title)}")
         if table.columns:
-            parts.append(_grid(table, list(table.columns), "pipe", escape))
-        parts += map(escape, table.notes)
+            parts.append(_grid(table, list(table.columns), "pipe", escape_markdown))
+        parts += map(escape_markdown, table.notes)
     return "\n\n".join(parts) + "\n"
 
 

@@ -14,6 +14,7 @@ import torch
 from avalanche_sd import __version__
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.running import torchrun
+from avalanche_sd.maths.linalg import float64_device
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -69,6 +70,7 @@ def describe(device: torch.device) -> dict[str, Any]:
     return {
         "device": str(device),
         "processor": torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
+        "decompositions": str(float64_device(device)),
         "processes": torchrun.processes(),
         "threads": torch.get_num_threads(),
         "versions": {

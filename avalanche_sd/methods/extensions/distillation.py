@@ -101,7 +101,9 @@ class _Teacher:
                 head[name].copy_(self._values[name])
 
     def logits(self, runner: BatchRunner, batch: Any) -> Tensor:
-        tag = tag_of(batch)
+        # A replay of a CUDA graph would look up the rows of the captured batch again.
+        is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        tag = None if is_captured else tag_of(batch)
         if tag is not None and (tag.task, tag.total) in self._stored:
             return self._stored[tag.task, tag.total][tag.rows]
         pairs = (
