@@ -28,7 +28,9 @@ class ProjectionCallback(TrainerCallback):
     def __init__(self, projector: Projector) -> None:
         self.projector = projector
         self._hooks = ExitStack()
-        self._accumulation_steps, self._is_in_penalty = 1, False
+        #: How often the Trainer counts a loss that the model has divided by the batch's total.
+        self._repeats = 1
+        self._is_in_penalty = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         projector, model, extensions = self.projector, kwargs["model"], self.projector.extensions
@@ -46,7 +48,8 @@ class ProjectionCallback(TrainerCallback):
         projector.model = model
         self._check_resumed(state)
         projector.attach(kwargs["optimizer"])
-        label, self._accumulation_steps = projector.tasks, args.gradient_accumulation_steps
+        processes = args.world_size if args.average_tokens_across_devices else 1
+        label, self._repeats = projector.tasks, args.gradient_accumulation_steps * processes
         projector.begin_task(kwargs["train_dataloader"], task=label)
         self._hooks.enter_context(projector.task(label))
         if extensions.with_hook("penalty"):
@@ -81,9 +84,15 @@ class ProjectionCallback(TrainerCallback):
     def _add_penalty(
         self, model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any
     ) -> None:
-        # Without a loss here the penalty is not added, and the projector refuses the step.
         has_loss = isinstance(output, Mapping) and output.get("loss") is not None
-        if self._is_in_penalty or not (model.training and has_loss):
+        if self._is_in_penalty or not model.training:
+            return
+        if not has_loss:  # the step itself adds those penalties that need no batch
+            if names := self.projector.extensions.needing("penalty"):
+                raise InputError(
+                    f"{abridge(names)} adds to the loss that the model returns, but it returns "
+                    "none. Train without label_smoothing_factor and compute_loss_func."
+                )
             return
         batch = {key: value for key, value in kwargs.items() if key != _BATCH_TOTAL}
         self._is_in_penalty = True  # a penalty may run the model again
@@ -91,5 +100,5 @@ class ProjectionCallback(TrainerCallback):
             penalty = self.projector.penalty(batch, output)
         finally:
             self._is_in_penalty = False
-        share = 1 / self._accumulation_steps if kwargs.get(_BATCH_TOTAL) is not None else 1
+        share = 1 / self._repeats if kwargs.get(_BATCH_TOTAL) is not None else 1
         output["loss"] = output["loss"] + share * penalty

@@ -138,6 +138,7 @@ class Projector:
         self._extensions.bind(model, self._state)
         if is_other:
             self._mark_loaded()
+        self._watch()
 
     @property
     def tasks(self) -> int:
@@ -459,7 +460,14 @@ class Projector:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy is detached, because the hooks in a copied model or optimizer are gone.
-        return {**self.__dict__, "_hooks": None}
+        is_watched = self._model is not None and unattached.is_watched(self._model)
+        return {**self.__dict__, "_hooks": None, "is_watched": is_watched}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        is_watched = state.pop("is_watched", False)
+        vars(self).update(state)
+        if is_watched and vars(self.model):  # a model that holds its projector is restored last
+            self._watch()
 
     @contextmanager
     def _as_step(
@@ -538,7 +546,9 @@ class Projector:
         )
         if state is not self._state:
             self._drift.check()
-            self._set_state(state, self._constraints_for(state))
+            constraints = self._constraints_for(state)
+            self._warn(self._overview(state, constraints))
+            self._set_state(state, constraints)
             self._mark()
 
     def _complete_step(self, optimizer: Optimizer) -> Tensor | None:

@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
-from avalanche_sd import InputError, Projector, SpaceDecoupling
+from avalanche_sd import InputError, ProjectionWarning, Projector, SpaceDecoupling
 from helpers import EXACT, learn, loss_on, predict, random_task, relative_change, through_a_file
 
 pytestmark = [
@@ -109,3 +109,24 @@ def test_a_late_adapter_that_is_not_zero_is_refused_before_it_trains():
     with pytest.raises(InputError, match=r"lora_A\.t1' took no part.*Activate it before remember"):
         projector.step(optimizer, loss_on(model, task()))
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_a_late_adapter_with_no_free_direction_is_named():
+    model = network()
+    projector = Projector(model, **EXACT)
+    with pytest.warns(ProjectionWarning, match=r"no longer learn: 0\.lora_A\.t0"):
+        learn(projector, adam(model), [[random_task(60, (48,))]])
+    with pytest.warns(ProjectionWarning, match=r"no longer learn: .*0\.lora_A\.t1"):
+        learn(projector, adam(add(model, "t1")), [[task()]], first=1)
+
+
+def test_the_teacher_does_not_take_a_late_adapter_for_a_new_head():
+    model, old, new = network(), task(), task()
+    projector = Projector(model, "adns", head_lr=1.0)
+    learn(projector, adam(model), [[old]], epochs=5)
+    projector.detach()
+    outputs = predict(add(model, "t1"), old[0])
+    projector.begin_task([new])
+    assert torch.equal(predict(model, old[0]), outputs)
+    learn(projector, adam(model), [[new]], first=1, epochs=10)
+    assert relative_change(predict(model, old[0]), outputs) < 1e-4

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from avalanche_sd import GPMSD, AdNS, Projector, SpaceDecoupling
 from avalanche_sd.engine.batches.tagged import BatchTag, TaggedBatch, copy_to, tasks_in
-from avalanche_sd.engine.enforcement import drift
+from avalanche_sd.engine.enforcement import buckets, drift
 from avalanche_sd.errors import ProjectionWarning
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.linalg import decomposing_on
@@ -23,7 +23,17 @@ from avalanche_sd.utils.nested import tensors_in
 from benchmarks.speed.counting import count_step
 from copies import write_cifar_pickles
 from fake_device import FAKE, UPLOAD, FakeDevice
-from helpers import build, learn, loss_on, random_task, small_mlp, strategy_named, train
+from helpers import (
+    assert_no_leak,
+    build,
+    learn,
+    loss_on,
+    random_task,
+    small_mlp,
+    strategy_named,
+    train,
+    weights,
+)
 
 
 class WaitCounter(SupervisedPlugin):
@@ -217,3 +227,44 @@ def test_a_decomposition_that_fails_on_the_device_is_repeated_on_the_cpu(monkeyp
     with decomposing_on(FAKE):
         values = Covariance.of(rows).spectrum().values
     torch.testing.assert_close(values, torch.linalg.svdvals(rows) ** 2)
+
+
+class ForeachCalls(TorchDispatchMode):
+    """Records whether CUDA could run each call as one kernel, which takes equal dense strides."""
+
+    def __init__(self):
+        super().__init__()
+        self.fused = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "_foreach_" in str(func):
+            lists = [each for each in args if isinstance(each, list)]
+            for peers in zip(*lists, strict=True):
+                self.fused.append(
+                    len({*map(_steps, peers), _steps(torch.empty_like(peers[0]))}) == 1
+                )
+        return func(*args, **kwargs or {})
+
+
+def _steps(tensor):
+    return tuple(step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+
+
+@pytest.mark.parametrize("keeps_buffers", [True, False])
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_biases_and_layouts_do_not_split_the_foreach_kernels(momentum, keeps_buffers, monkeypatch):
+    if not keeps_buffers:
+        monkeypatch.setattr(buckets, "MOST_BYTES_KEPT", 0)
+    layers = nn.Conv2d(8, 8, 3), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(8, 3)
+    model = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum)
+    projector = Projector(model, threshold=1.0)
+    projector.remember([random_task(3, (8, 5, 5))])
+    projector.attach(optimizer)
+    before = weights(model)
+    with ForeachCalls() as calls:
+        train(model, optimizer, random_task(3, (8, 5, 5)), steps=3)
+    assert set(calls.fused) == {True}
+    assert_no_leak(projector, before)
+    kept = ["_buffers" in vars(each) for each in projector._hooks._planner._buckets.values()]
+    assert kept == [keeps_buffers] * 2

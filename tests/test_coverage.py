@@ -313,3 +313,22 @@ def test_the_budget_counts_all_layers_and_a_containers_limit(tmp_path, monkeypat
         Projector(model).remember([torch.randn(125, 99)])
     (tmp_path / "memory.max").write_text("max\n")
     Projector(model).remember([torch.randn(125, 99)])
+
+
+def test_a_model_that_trains_in_its_own_way_is_projected_as_usual():
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.token = nn.Linear(24, 3), nn.Parameter(torch.zeros(24))
+
+        def train(self, mode=True):  # which returns nothing
+            super().train(mode)
+            self.a.weight.requires_grad_(True)
+
+        def forward(self, x, mask=None):
+            return self.a(x.where(mask, self.token) if self.training else x)
+
+    projector = Projector(Masked())
+    projector.remember([random_task()])
+    rows = rows_of(projector.report())
+    assert (rows["a.weight"][1], rows["token"][1]) == ("projected", "free")

@@ -10,7 +10,11 @@ import pytest
 import torch
 
 import two_ranks
+from avalanche_sd import InputError
 from avalanche_sd.cli import main
+from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.schema import Config
+from avalanche_sd.experiments.running.setup import Setup
 from helpers import assert_same_space
 
 pytestmark = pytest.mark.slow
@@ -108,3 +112,10 @@ def test_a_batch_that_the_processes_cannot_share_is_refused(monkeypatch, capsys,
     monkeypatch.setenv("WORLD_SIZE", "3")
     assert main(["run", "digits/gpm", "train.batch_size=32", "--out", str(tmp_path)]) == 2
     assert "should be a multiple of 3" in capsys.readouterr().err
+
+
+def test_a_benchmark_whose_loader_cannot_be_split_is_refused(monkeypatch):
+    monkeypatch.setattr("avalanche_sd.experiments.running.torchrun.processes", lambda: 2)
+    monkeypatch.setattr("avalanche_sd.experiments.running.setup.examples_of", lambda _: None)
+    with pytest.raises(InputError, match="every process would train on the same batches"):
+        Setup(Config(**documents.load("digits/gpm")), None, torch.device("cpu"))

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from avalanche_sd import ProjectionWarning, Projector, SpaceDecoupling
 from helpers import random_task, relative_change, small_mlp, through_a_file, train
+from zoo import Lambda
 
 SETTINGS = {
     "gpm": {},
@@ -96,3 +97,55 @@ def test_cudnns_tf32_does_not_reach_the_bases(decoupling):
     assert 1e-5 < relative_change(outputs, model(images).detach()) < 1e-2
     assert torch.equal(rounded.basis("1"), exact.basis("1"))
     assert torch.backends.cudnn.allow_tf32
+
+
+def test_a_model_may_set_cudnns_flags_while_it_is_remembered():
+    def forward(self, x):
+        with torch.backends.cudnn.flags(enabled=False):
+            return self.a(x)
+
+    Projector(Lambda(forward, a=nn.Linear(24, 3))).remember([random_task()])
+    assert torch.backends.cudnn.allow_tf32
+
+
+@every_kind
+def test_weights_may_be_loaded_in_parts_and_in_inference_mode(settings, recwarn):
+    trained, _, saved = protected(settings)
+    for in_parts in (False, True):
+        model = small_mlp()
+        projector = Projector(model, **settings)
+        projector.load_state_dict(saved.state_dict())
+        with torch.inference_mode():
+            for own, source in zip(model, trained, strict=True) if in_parts else [(model, trained)]:
+                own.load_state_dict(source.state_dict())
+        projector.attach(optimizer := torch.optim.SGD(model.parameters()))
+        train(model, optimizer, random_task(), 2)
+        projector.detach()
+    assert not recwarn
+
+
+@every_kind
+def test_a_head_may_grow_in_place_but_a_smaller_one_is_named(settings):
+    model, optimizer, projector = protected(settings)
+    train(model, optimizer, random_task(), 2)
+    for parameter in model[4].parameters():
+        parameter.data = torch.cat([parameter.data, parameter.data[:1]])
+    optimizer.state.clear()
+    train(model, optimizer, random_task(), 2)
+    projector.detach()
+    model[4] = nn.Linear(48, 2)
+    with pytest.warns(ProjectionWarning, match="^4 changed outside"):
+        projector.attach(torch.optim.SGD(model.parameters()))
+
+
+@pytest.mark.parametrize("way", ["copied", "bound late"])
+def test_any_projector_with_a_state_attaches_a_forgotten_optimizer(way):
+    model, _, projector = protected({})
+    if way == "copied":
+        model, projector = copy.deepcopy((model, projector))
+    else:
+        state, model, projector = projector.state_dict(), copy.deepcopy(model), Projector(None)
+        projector.load_state_dict(state)
+        projector.model = model
+    with pytest.warns(ProjectionWarning, match="has been attached"):
+        train(model, torch.optim.SGD(model.parameters()), random_task(), 1)

@@ -89,3 +89,16 @@ def test_what_the_trainer_cannot_run_is_refused(tmp_path):
     callback = ProjectionCallback(Projector(model := Net()))
     with pytest.raises(InputError, match=r"nn\.DataParallel.*torchrun"):
         callback.on_train_begin(SimpleNamespace(n_gpu=2), None, None, model=model)
+
+
+def test_distillation_is_refused_if_the_trainer_computes_the_loss(tmp_path):
+    class Unlabelled(Net):
+        config = SimpleNamespace()
+
+        def forward(self, x, labels=None):
+            return {"logits": self.body(x)}
+
+    projector = Projector(Unlabelled(), "adns")
+    projector.remember([batch()])
+    with pytest.raises(InputError, match=r"Distillation.*without label_smoothing_factor"):
+        train(projector, batch(), tmp_path, label_smoothing_factor=0.1)

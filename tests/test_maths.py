@@ -46,7 +46,8 @@ def test_eigh_raises_rather_than_answer_nonsense(monkeypatch):
     monkeypatch.setattr(torch.linalg, "eigh", fail)
     monkeypatch.setattr(torch.linalg, "svd", fail)
     with pytest.raises(NumericalError, match="converged"):
-        eigh(torch.eye(3))
+        eigh(torch.eye(3) + 1)
+    assert eigh(torch.tensor([1.0, 3, 2]).diag()).vectors.argmax(0).tolist() == [1, 2, 0]
 
 
 @pytest.mark.parametrize(

@@ -101,3 +101,13 @@ def test_only_one_fine_tuning_may_go_by_projection_alone(method):
     projector.attach(optimizer := SGD(model.parameters()))
     with pytest.raises(InputError, match="begin_task"):
         train(model, optimizer, random_task(), steps=1)
+
+
+def test_a_step_as_another_task_than_the_begun_one_is_refused():
+    model = small_mlp()
+    projector, optimizer = Projector(model, "trgp"), SGD(model.parameters())
+    projector.remember([random_task()])
+    projector.attach(optimizer)
+    projector.begin_task([random_task()])
+    with projector.task(0), pytest.raises(InputError, match="with the label of begin_task"):
+        train(model, optimizer, random_task(), steps=1)

@@ -17,7 +17,7 @@ from avalanche_sd.engine.capture import capture
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.maths.windows import WindowSums
 from avalanche_sd.methods.trgp.region import Region
-from avalanche_sd.methods.trgp.scaled_layer import Rescaling, rescaled
+from avalanche_sd.methods.trgp.scaled_layer import Rescaling, ScalingHooks
 from avalanche_sd.models import MLP
 from avalanche_sd.streams import TensorBatches, permuted_digits
 from helpers import build, convolutions, orthonormal, randn, seeds, weights
@@ -62,7 +62,9 @@ def test_a_region_is_the_sum_of_its_tasks_terms(seed, spaces):
         for group, own in enumerate(space):
             basis = bases[group][:, own]
             expected[group] += rows[group] @ basis @ offset[group, : len(own), : len(own)] @ basis.T
-    torch.testing.assert_close(Region(bases, spaces, rows).scaled(rows, offsets), expected)
+    region = Region(bases, spaces, rows)
+    torch.testing.assert_close(region.scale_few(rows, offsets), expected)
+    torch.testing.assert_close(region.scale_many(rows, offsets), expected)
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -71,8 +73,8 @@ def test_scaling_a_layers_inputs_or_its_weight_is_the_same(rows, bias):
     module, inputs = nn.Linear(8, 20, bias=bias).double(), randn(*rows, 8)
     basis, offset = orthonormal(8 + bias, 4), randn(1, 4, 4).requires_grad_()
     region = Region([basis], [[[0, 1, 2, 3]]], like=basis)
-    with rescaled(Rescaling(find_layers(module)[""], region, [offset])):
-        actual = module(inputs)
+    ScalingHooks(Rescaling(find_layers(module)[""], region, [offset])).switch(True)
+    actual = module(inputs)
 
     weight = torch.column_stack(list(module.parameters()))
     weight = weight + weight @ basis @ offset[0] @ basis.T

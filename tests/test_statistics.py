@@ -274,3 +274,17 @@ def test_a_presets_run_classifies_one_image(data, benchmark, tmp_path):
     accuracy = 10 * int((trained(x, 1).argmax(1) == y).sum())
     assert accuracy == pytest.approx(results_in(tmp_path)["accuracy_matrix"][1][1])
     assert relative_change(trained(x[:2], 1), trained(x, 1)[:2].detach()) > 0.01
+
+
+@pytest.mark.parametrize("decoupling", [None, SpaceDecoupling()])
+def test_a_task_that_comes_again_trains_on_the_statistics_that_it_is_evaluated_with(decoupling):
+    model, (old, new) = ReducedResNet18(2, size=32, width=4), torch.randn(2, 8, 3, 32, 32)
+    model(old, 0)
+    projector = Projector(model, decoupling=decoupling, samples=2)
+    projector.remember([old], forward=lambda batch: model(batch, 0))
+    projector.attach(torch.optim.SGD(model.parameters()))
+    new = 3 * new + 1
+    assert torch.equal(model.train()(new, 0), model.eval()(new, 0))
+    torch.testing.assert_close(model.train()(new, 1), model.train()(2 * new, 1), atol=1e-3, rtol=0)
+    projector.detach()
+    assert not torch.allclose(model.eval()(new, 0), model.train()(new, 0))

@@ -395,3 +395,18 @@ def test_the_scalings_gradient_is_clipped_only_under_frozen_statistics(hold_norm
     expected = gradient * (scaling.MAX_NORM / gradient.norm() if hold_norms else 1)
     assert gradient.norm() > 10
     torch.testing.assert_close(torch.cat([each.data.flatten() for each in matrices]), -expected)
+
+
+def test_each_optimizer_clips_only_its_own_matrices():
+    model, task = small_mlp().insert(1, nn.BatchNorm1d(48)), random_task()
+    projector = Projector(model, "trgp", trust=0)
+    first, second = (SGD(part.parameters(), lr=1) for part in (model[:2], model[2:]))
+    projector.remember([random_task()])
+    projector.attach(first), projector.attach(second)
+    projector.begin_task([task])
+    with projector.task(1):
+        (1000 * loss_on(model, task)).backward()
+    gradient = model[3].scaling_1_0.grad.clone()
+    first.step()
+    assert model[0].scaling_1_0.norm().item() == pytest.approx(scaling.MAX_NORM)
+    assert torch.equal(model[3].scaling_1_0.grad, gradient)

@@ -96,9 +96,12 @@ class AddedParameters:
                         group["param_names"].append(f"{entry.layer.name}.{entry.attribute}")
 
     def clip_gradients(self, optimizer: Optimizer) -> None:
-        """Limit the joint norm of the gradients of those that were added with a ``max_norm``."""
+        """Limit the joint norm of the gradients of this optimizer's that have a ``max_norm``."""
         entries = [each for each in self._entries if each.max_norm is not None]
-        gradients = [each.parameter.grad for each in entries if each.parameter.grad is not None]
+        groups = optimizer.param_groups if entries else []
+        own = {id(each) for group in groups for each in group["params"]}
+        parameters = [each.parameter for each in entries if id(each.parameter) in own]
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         if gradients:
             limit = min(each.max_norm for each in entries if each.max_norm is not None)
             scale = getattr(optimizer, "grad_scale", None)  # see `add_gradient`

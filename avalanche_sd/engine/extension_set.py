@@ -85,6 +85,14 @@ class ExtensionSet:
         """Return the class names of the extensions that override this hook."""
         return [type(extension).__name__ for extension, _ in self._overriding(hook)]
 
+    def needing(self, hook: str) -> dict[str, bool]:
+        """Return the extensions that need this hook called, and whether each is the method's."""
+        return {
+            type(extension).__name__: all(extension is not each for each in self._added_by_user)
+            for extension, context in self._overriding(hook)
+            if extension.needs_calls(context)
+        }
+
     def bind(self, model: nn.Module | None, state: State) -> None:
         """Show the extensions this model and state from now on."""
         self._contexts = self._contexts_for(model, state)
@@ -194,7 +202,7 @@ class ExtensionSet:
     def as_task(self, label: int | None) -> Iterator[None]:
         """Make the model compute as this task, or as none. An inner block suspends an outer one."""
         outer, self._label = self._label, label
-        if label is not None and torch.is_grad_enabled():
+        if self._is_in_training(label) and torch.is_grad_enabled():
             self._loop.reached.add("as_task")
         try:
             self._reenter_task()
@@ -247,9 +255,9 @@ class ExtensionSet:
 
         Returns the penalty whose gradient was added here, if any.
         """
-        if self._label is not None:
+        if self._is_in_training(self._label):
             self._loop.reached.add("as_task")
-        self._loop.check(optimizer, self._needing)
+        self._loop.check(optimizer, self.needing)
         self.added.clip_gradients(optimizer)
         return None if "penalty" in self._loop.reached else self.add_penalty(runner, optimizer)
 
@@ -304,12 +312,8 @@ class ExtensionSet:
             if _overrides(extension, hook):
                 yield extension, self._contexts[key]
 
-    def _needing(self, hook: str) -> dict[str, bool]:
-        return {
-            type(extension).__name__: all(extension is not each for each in self._added_by_user)
-            for extension, context in self._overriding(hook)
-            if extension.needs_calls(context)
-        }
+    def _is_in_training(self, label: int | None) -> bool:
+        return label is not None and (label in self.begun or not self.begun)
 
     def _tasks(
         self, hook: str, label: int, runner: BatchRunner, data: TaskData

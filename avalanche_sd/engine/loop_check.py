@@ -12,7 +12,7 @@ from avalanche_sd.errors import InputError, ProjectionWarning, abridge
 _CALLS = {
     "begin_task": "must prepare each task in projector.begin_task(loader)",
     "around_step": "must wrap the forward and backward passes, in projector.task(t, batch=(x, y))",
-    "as_task": "must wrap the forward pass, in projector.task(t)",
+    "as_task": "must wrap the forward pass, in projector.task(t) with the label of begin_task",
     "penalty": "must add projector.penalty(x, output) to the loss",
 }
 _REMEDY = "Use the full loop that help(Projector) shows."

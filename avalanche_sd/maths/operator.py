@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from avalanche_sd.maths.bases import stack
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.linalg import complement, float64_device, upload
 
@@ -31,27 +30,22 @@ class Operator:
         }
         self.form = min(costs, key=costs.__getitem__)
 
-        place = float64_device(device)
-        if self.form == "complement":
-            columns = stack([_open_directions(each, place) for each in constraints])
-            transposed = columns.mT
-        else:
-            columns = stack([upload(each.basis, place) for each in constraints])
-            strengths = upload(stack([each.strengths[None] for each in constraints]), place)
-            transposed = (-columns * strengths).mT
-        factors = [columns, transposed]
-        if self.form == "dense":
-            factors = [torch.eye(size, dtype=columns.dtype, device=place) + columns @ transposed]
+        # Groups of lower rank are padded with zeros. BLAS is fastest if directions are contiguous.
+        width = {"basis": max(ranks), "dense": size, "complement": size - hard}[self.form]
+        first, *rest = (
+            torch.zeros(len(constraints), width, size, dtype=dtype, device=device)
+            for _ in range(1 if self.form == "dense" else 2)
+        )
+        self._factors = [first.mT, *rest]
+        for group, constraint in enumerate(constraints):  # singly, since float64 takes much memory
+            own = self._factors_of(constraint, float64_device(device))
+            for stack, factor in zip(self._factors, own, strict=True):
+                target = stack[group, : factor.shape[0], : factor.shape[1]]
+                target.copy_(upload(factor.to(dtype), device))
 
-        gains = torch.tensor([each.gain for each in constraints], dtype=torch.float64)
-        gains, self._gains = gains.view(-1, 1, 1), None
-        if self.form != "basis":
-            factors[-1] = factors[-1] * upload(gains, place)
-        elif (gains != 1).any():
-            self._gains = upload(gains.to(dtype), device)
-        # BLAS is fastest when each direction is contiguous.
-        first, *rest = (upload(factor.to(dtype), device) for factor in factors)
-        self._factors = [first.mT.contiguous().mT, *(factor.contiguous() for factor in rest)]
+        gains = torch.tensor([each.gain for each in constraints], dtype=dtype).view(-1, 1, 1)
+        has_gains = self.form == "basis" and (gains != 1).any()
+        self._gains = upload(gains, device) if has_gains else None
 
     def apply_(self, rows: Tensor, groups: slice = slice(None)) -> Tensor:
         """Constrain ``rows`` in place and return them. They may belong to only some ``groups``.
@@ -66,6 +60,17 @@ class Operator:
             return torch.bmm(product, rest[0], out=rows)
         rows.baddbmm_(product, rest[0])
         return rows if self._gains is None else rows.mul_(self._gains[groups])
+
+    def _factors_of(self, constraint: Constraint, device: torch.device) -> list[Tensor]:
+        if self.form == "complement":
+            columns = _open_directions(constraint, device)
+            return [columns, columns.T * constraint.gain]
+        columns = upload(constraint.basis, device)
+        removal = (-columns * upload(constraint.strengths, device)).T
+        if self.form == "basis":
+            return [columns, removal]
+        identity = torch.eye(len(columns), dtype=columns.dtype, device=device)
+        return [(identity + columns @ removal) * constraint.gain]
 
 
 def _open_directions(constraint: Constraint, device: torch.device) -> Tensor:

@@ -5,7 +5,7 @@ that size through into the protected directions.
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -35,9 +35,14 @@ def exact_products(device: torch.device) -> AbstractContextManager[Any]:
 def without_tf32() -> Iterator[None]:
     """Run products, convolutions and recurrent layers in full float32, but leave autocast on."""
     with ExitStack() as stack:
-        for backend in _LAYER_BACKENDS:  # cuDNN uses TF32 unless it is told otherwise
+        for backend in _LAYER_BACKENDS:
+            stack.callback(_restore, backend, backend.fp32_precision)
+        with suppress(RuntimeError):  # the older switch cannot be read if only the newer was set
+            if torch.backends.cudnn.allow_tf32:  # as it is by default
+                stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
+                torch.backends.cudnn.allow_tf32 = False
+        for backend in _LAYER_BACKENDS:
             if backend.fp32_precision in _REDUCED:
-                stack.callback(_restore, backend, backend.fp32_precision)
                 backend.fp32_precision = "ieee"
         _stop_truncating(stack)
         yield

@@ -40,7 +40,7 @@ class AlexNet(TaskNormNetwork):
     def backbone(self, x: Tensor) -> Tensor:
         # Pooling is several times faster with channels last. The weights keep the default format.
         x = self.norm1(self.conv1(x.contiguous(memory_format=torch.channels_last)))
-        if self.training and self.gathers_statistics:
+        if self.norm1.lent is not None and self.norm1.lent[1]:
             # Dropout would inflate the running variances up to threefold, and halve the accuracy.
             # So they come from a few examples that run without it. Autograd stays on for these, or
             # autocast would cache casts of the weights that have no gradient.

@@ -49,7 +49,8 @@ class TaskNormNetwork(MultiHeadNetwork):
         if statistics is None or is_unused:
             return self._run(x, None)
         tasks: Sequence[Any] = [*tasks_in(task_labels)] or [None]
-        if self.training:
+        # A task that comes again after it was remembered must train as it will be evaluated.
+        if self.training and not all(map(statistics.are_frozen, tasks)):
             # A mixed batch trains each of its tasks on the statistics of all of it.
             moments = torch.zeros_like(statistics.latest)
             features = self._run(x, (moments, True))

@@ -25,7 +25,7 @@ class TaskNorm(nn.modules.batchnorm._BatchNorm):
     def forward(self, input: Tensor, record: bool = True) -> Tensor:
         moments, writes = self.lent or (None, False)
         mean = variance = None
-        if moments is not None and (record if writes else not self.training):
+        if moments is not None and (record or not writes):
             mean, variance = moments[0, self.columns], moments[1, self.columns]
         return nn.functional.batch_norm(
             input, mean, variance, self.weight, self.bias, writes or mean is None, 1.0, self.eps
@@ -51,6 +51,10 @@ class TaskStatistics(Statistics):
     @property
     def is_trained(self) -> bool:
         return any(average.is_trained for average in self.children())
+
+    def are_frozen(self, task: int | None) -> bool:
+        own: Any = self.get_submodule(_name(task))
+        return own.is_frozen
 
     def update(self, task: int | None, batch: Tensor) -> None:
         self.latest.copy_(self.get_submodule(_name(task))(batch))

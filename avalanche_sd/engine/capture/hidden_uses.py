@@ -22,7 +22,8 @@ def used_in_switching_modes(model: nn.Module) -> set[str]:
     observer = Observer(model, (), lambda use: use.input)
     if any(type(module).train is not nn.Module.train for module in model.modules()):
         with observer.watching(), torch.no_grad():
-            model.train().eval()
+            model.train()
+            model.eval()
     return observer.others
 
 
@@ -31,8 +32,9 @@ def used_out_of_sight(
 ) -> set[str]:
     """Return the parameters whose use a cache, a scripted function or a custom kernel hides.
 
-    The suspects are those that were not ``seen``, although their module was ``called``. Those
-    modules run once as in training, and autograd tells which of them reach the output.
+    The suspects are those that were not ``seen``, although their module was ``called``. The batch
+    runs once more, and autograd tells which of them reach the output. A module that holds a cache
+    runs as in training for this, since that is when it computes what the cache stands for.
     """
     modules = modules_of(runner.model)
     suspects = {
@@ -43,6 +45,7 @@ def used_out_of_sight(
     if not suspects:
         return set()
     owners = [modules[name] for name in dict.fromkeys(map(owner_of, suspects))]
+    owners = [owner for owner in owners if _holds_cache(owner)]
     copies = [(buffer, buffer.clone()) for owner in owners for buffer in owner.buffers(False)]
     with training_flags(owners), swapped_values(copies), torch.enable_grad():
         outputs = [
@@ -52,3 +55,8 @@ def used_out_of_sight(
             return set()
         gradients = torch.autograd.grad(outputs, list(suspects.values()), allow_unused=True)
     return {name for name, each in zip(suspects, gradients, strict=True) if each is not None}
+
+
+def _holds_cache(module: nn.Module) -> bool:
+    own = [value for key, value in vars(module).items() if key not in ("_parameters", "_buffers")]
+    return bool(module._non_persistent_buffers_set) or next(tensors_in(own), None) is not None

@@ -27,8 +27,8 @@ _BORROW_FROM_FIRST = {
     *(f"{fill}_like" for fill in ("zeros", "ones", "empty", "full")),
     *(f"new_{fill}" for fill in ("zeros", "ones", "empty", "full", "tensor")),
 }
-# Casts may return their argument itself. That is not a use, and later uses are still detected.
-_CASTS = {"to", "type", "type_as", "float", "double", "contiguous"}
+# These may return their argument itself. That is not a use, and later uses are still detected.
+_CASTS = {"to", "type", "type_as", "float", "double", "contiguous", "requires_grad_"}
 # Functions that read a tensor's values although they return no tensor.
 _READERS = {"__setitem__", "item", "tolist", "numpy", "data_ptr"} | {
     f"__{kind}__" for kind in ("array", "bool", "float", "index", "int")

@@ -1,8 +1,8 @@
 """Stacks layers of one shape, so that one batched product constrains them all."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -11,6 +11,10 @@ from avalanche_sd.engine.enforcement.tensor_version import TensorVersion
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.operator import Operator
+
+#: A bucket with larger weights allocates its buffers in each step, which then takes little time
+#: beside its products. Smaller ones keep them.
+MOST_BYTES_KEPT = 2**24
 
 
 class Slot:
@@ -26,16 +30,17 @@ class Slot:
         self, layer: Layer, constraints: Sequence[Constraint], parameters: list[Tensor]
     ) -> None:
         self.layer, self.constraints, self.parameters = layer, constraints, parameters
+        self.has_all_parameters = len(parameters) == len(layer.parameters)
         #: The gradients as they were once constrained, and the parameters after their last step.
         self.constrained: list[TensorVersion] = []
         self.stepped: list[TensorVersion] = []
 
     @property
-    def shape(self) -> tuple[int, int]:
-        """The rows and columns of each group's matrix."""
-        layer = self.layer
-        inputs = layer.size - (layer.bias is not None)
-        return layer.weight.numel() // (inputs * layer.groups), inputs + len(self.parameters) - 1
+    def kind(self) -> Hashable:
+        """What the slots of one bucket have in common."""
+        layer, weight = self.layer, self.layer.weight
+        layout = weight.shape, weight.stride(), layer.groups, layer.transposed
+        return *layout, len(self.parameters), weight.device, weight.dtype
 
     @cached_property
     def before(self) -> list[Tensor]:
@@ -54,50 +59,76 @@ class Slot:
 
 
 class Bucket:
-    """Slots of equal shape, device and dtype, and the buffer in which they are constrained."""
+    """Slots of one kind, and the buffers in which they are constrained.
+
+    There is one buffer for the weights and one for the biases. Their views have the parameters' own
+    strides, without which CUDA's ``_foreach_`` functions launch a kernel for each tensor.
+    """
 
     def __init__(self, slots: Sequence[Slot]) -> None:
-        self.slots = slots
-        ends = list(accumulate(slot.layer.groups for slot in slots))
-        self._groups = {
-            slot: slice(end - slot.layer.groups, end) for slot, end in zip(slots, ends, strict=True)
-        }
+        self.slots, self._layer = slots, slots[0].layer
+        self._places = {slot: place for place, slot in enumerate(slots)}
         self._operators: dict[bool, Operator] = {}
+        self._is_large = len(slots) * self._layer.weight.nbytes > MOST_BYTES_KEPT
 
     @cached_property
     def views(self) -> dict[Slot, list[Tensor]]:
-        """Each slot's part of the buffer, shaped like its parameters."""
+        """Each slot's part of the buffers, shaped like its parameters."""
         return {
-            slot: slot.layer.split(self._buffer[groups], like=slot.parameters)
-            for slot, groups in self._groups.items()
+            slot: [each[place] for each in self._buffers] for slot, place in self._places.items()
         }
 
-    def constrain_buffer(self, slots: Sequence[Slot], whole: bool = True) -> None:
+    def constrain_buffers(self, slots: Sequence[Slot], whole: bool = True) -> None:
         """Constrain the views of these slots, in their bucket's order, and of any between them.
 
         Unless ``whole`` is true, only the hard directions are removed.
         """
-        groups = slice(self._groups[slots[0]].start, self._groups[slots[-1]].stop)
-        self._operator(whole).apply_(self._buffer[groups], groups)
+        first, end, groups = self._places[slots[0]], self._places[slots[-1]] + 1, self._layer.groups
+        parts = [buffer[first:end] for buffer in self._buffers]
+        parts[0] = parts[0].mT if self._layer.transposed else parts[0]
+        shape = (end - first) * groups, parts[0].shape[1] // groups, -1
+        operator, chosen = self._operator(whole), slice(first * groups, end * groups)
+        if len(parts) == 1 and parts[0].is_contiguous():
+            operator.apply_(parts[0].view(shape), chosen)
+            return
+        matrix = operator.apply_(torch.cat([part.reshape(shape) for part in parts], dim=2), chosen)
+        sizes = [part.shape[2:].numel() for part in parts]
+        for part, columns in zip(parts, matrix.split(sizes, dim=2), strict=True):
+            part.copy_(columns.reshape(part.shape))
 
     def constrain_rows(self, slot: Slot, rows: Tensor) -> Tensor:
         """Return a constrained copy of ``[n, d]`` rows, for a slot with one group."""
-        copy = rows.clone(memory_format=torch.contiguous_format)
-        return self._operator(True).apply_(copy[None], self._groups[slot])[0]
+        copy, place = rows.clone(memory_format=torch.contiguous_format), self._places[slot]
+        return self._operator(True).apply_(copy[None], slice(place, place + 1))[0]
+
+    def release(self) -> None:
+        """Free the buffers if they are large, so that the next pass can use their memory."""
+        if self._is_large:
+            for owner, name in (
+                (self, "views"),
+                (self, "_buffers"),
+                *product(self.slots, ["before"]),
+            ):
+                vars(owner).pop(name, None)
 
     @cached_property
-    def _buffer(self) -> Tensor:
-        last = self.slots[-1]
-        return last.layer.weight.new_zeros(self._groups[last].stop, *last.shape)
+    def _buffers(self) -> list[Tensor]:
+        return [
+            parameter.new_empty_strided(
+                (len(self.slots), *parameter.shape),
+                (parameter.numel(), *torch.empty_like(parameter).stride()),
+            )
+            for parameter in self.slots[0].parameters
+        ]
 
     def _operator(self, whole: bool) -> Operator:
         if whole not in self._operators:
             constraints = [
-                each if len(each.basis) == slot.shape[1] else each.without_last_input()
+                each if slot.has_all_parameters else each.without_last_input()
                 for slot in self.slots
                 for each in slot.constraints
             ]
             constraints = constraints if whole else [each.hard_part() for each in constraints]
-            weight = self.slots[0].layer.weight
+            weight = self._layer.weight
             self._operators[whole] = Operator(constraints, weight.device, weight.dtype)
         return self._operators[whole]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from avalanche_sd.engine.enforcement.hooks import LocalHook
-from avalanche_sd.engine.layers.norms import NORMS
+from avalanche_sd.engine.layers.norms import NORMS, Statistics
 from avalanche_sd.utils.module_tree import joined, modules_of
 
 
@@ -50,6 +50,8 @@ class FrozenBuffers:
                 handle.remove()
             if isinstance(module, NORMS):
                 module.training = self._model.training
+            if isinstance(module, Statistics):
+                module.is_frozen = False
         if new := wanted - self._hooks.keys():
             self._hooks.update({(module, keys): _hook(module, keys) for module, keys in new})
             torch.compiler.reset()  # an already compiled graph would skip the new hooks
@@ -65,6 +67,9 @@ def _hook(module: nn.Module, keys: tuple[str, ...]) -> list[RemovableHandle]:
         for key in keys:
             original = originals.setdefault(key, module._buffers[key])
             module._buffers[key] = None if original is None else original.clone()
+
+    if isinstance(module, Statistics):
+        module.is_frozen = True
 
     def take_back(*_: Any) -> None:
         module._buffers.update(originals)

@@ -18,7 +18,7 @@ from avalanche_sd.engine.layers import Layer, find_layers
 from avalanche_sd.engine.layers.adapters import adapters_in
 from avalanche_sd.errors import ProjectionWarning, abridge
 from avalanche_sd.maths.constraint import Constraint
-from avalanche_sd.utils.module_tree import tensors_of, unwrapped
+from avalanche_sd.utils.module_tree import modules_of, tensors_of, unwrapped
 
 #: The relative change that counts as drift. It is far above floating-point noise.
 TOLERANCE = 1e-3
@@ -40,13 +40,14 @@ class DriftDetector:
     """
 
     def __init__(self) -> None:
-        self._loading_hook: RemovableHandle | None = None
+        self._loading_hooks: list[RemovableHandle] = []
         self._probes: dict[Constraint, Tensor | None] = {}
         self._parameters: list[Tensor] = []
         self._steps = self._last_version = 0
         self._has_reason = False
         self.mark(nn.Module(), {}, ())
 
+    @torch.inference_mode(False)  # its buffers are updated in later steps
     def mark(
         self,
         model: nn.Module,
@@ -56,7 +57,7 @@ class DriftDetector:
         """Take the model as it is now for the one whose outputs must stay."""
         self.stop_expecting_weights()
         layers = find_layers(model)
-        self._model, self._constraints = model, constraints
+        self._model, self._constraints, self._is_partly_loaded = model, constraints, False
         self._held = sorted(name for name in held if not _MEANT_TO_CHANGE.search(name))
         self._probes = {
             each: self._probes[each] if each in self._probes else _protected_input(each)
@@ -70,23 +71,23 @@ class DriftDetector:
 
     def mark_again(self) -> None:
         """Take new fingerprints of the same tensors, after a change that is no drift."""
-        hook, self._loading_hook = self._loading_hook, None
+        hooks, self._loading_hooks = self._loading_hooks, []
         self.mark(self._model, self._constraints, self._held)
-        self._loading_hook = hook
+        self._loading_hooks = hooks
 
     def expect_weights(self) -> None:
-        """Until the next step, mark the model anew whenever a state dict is loaded into it.
+        """Until the next step, loading a state dict into the model or a part of it is no drift.
 
         The weights that belong to a projector's state may be loaded after that state.
         """
         self.stop_expecting_weights()
-        hook = LocalHook(lambda *_: self.mark_again())
-        self._loading_hook = unwrapped(self._model).register_load_state_dict_post_hook(hook)
+        hook = LocalHook(self._after_loading)
+        modules = modules_of(self._model).values()
+        self._loading_hooks = [each.register_load_state_dict_post_hook(hook) for each in modules]
 
     def stop_expecting_weights(self) -> None:
-        if self._loading_hook is not None:
-            self._loading_hook.remove()
-        self._loading_hook = None
+        while self._loading_hooks:
+            self._loading_hooks.pop().remove()
 
     def follow(self, layers: Mapping[str, Layer], held: Sequence[Tensor]) -> None:
         """Watch the steps of these layers and frozen parameters, which the model has now."""
@@ -96,6 +97,8 @@ class DriftDetector:
         self._last_version = self._version()
 
     def before_update(self) -> None:
+        if self._is_partly_loaded:
+            self.mark_again()
         self.stop_expecting_weights()
         self._has_reason |= self._version() != self._last_version
         self._soft.before_update()
@@ -113,6 +116,8 @@ class DriftDetector:
 
     def check(self) -> None:
         """Warn about the layers and tensors that have drifted. Each is reported only once."""
+        if self._is_partly_loaded:
+            self.mark_again()
         layers = find_layers(self._model)
         self._soft.follow(layers)
         moved = self._soft.drifted(TOLERANCE)
@@ -139,7 +144,13 @@ class DriftDetector:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_loading_hook": None}
+        return {**self.__dict__, "_loading_hooks": []}
+
+    def _after_loading(self, module: nn.Module, _: Any) -> None:
+        # Each module reports, and the model last. Marking anew for each would take quadratic time.
+        self._is_partly_loaded = True
+        if module is unwrapped(self._model):
+            self.mark_again()
 
     @torch.no_grad()
     def _measure(self, layers: Mapping[str, Layer]) -> dict[tuple[str, int], tuple[Tensor, float]]:

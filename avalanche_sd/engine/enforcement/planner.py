@@ -77,7 +77,8 @@ class Planner:
             }
         stepped = list(self._stepped(groups, needs_gradient))
         layers: list[Hashable] = [
-            (len(each), each[0].device, each[0].dtype) for *_, each in stepped
+            (len(each), each[0].shape, each[0].stride(), each[0].device, each[0].dtype)
+            for *_, each in stepped
         ]
         if planned is None or planned.layers != layers:
             plan = self._make_plan(optimizer, groups, [Slot(*each) for each in stepped])
@@ -122,7 +123,7 @@ class Planner:
             if weight.requires_grad:  # the model may have been cast since attach
                 check_precision(slot.layer.name, weight)
             along = steps_along_gradient(optimizer, [groups[id(each)] for each in slot.parameters])
-            alike[along, (slot.shape, weight.device, weight.dtype)].append(slot)
+            alike[along, slot.kind].append(slot)
         buckets: dict[bool, list[Bucket]] = {True: [], False: []}
         for (along, kind), members in alike.items():
             buckets[along].append(self._bucket(kind, members))

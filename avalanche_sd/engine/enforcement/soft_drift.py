@@ -42,6 +42,7 @@ class SoftDrift:
         self._lists: tuple[list[Tensor], list[Tensor]] = [], []
         self._addresses: list[int] | None = None
         self._is_updating = False
+        self._replaced: list[str] = []
 
     def follow(self, layers: Mapping[str, Layer]) -> None:
         """Go on with these layers. A head that has grown is a new one with the same first rows."""
@@ -51,6 +52,9 @@ class SoftDrift:
             for name, layer in self._layers.items()
             if name in layers and layers[name].size == layer.size
         }
+        # A layer that has shrunk was replaced.
+        self._replaced += [n for n in self._layers if len(self._rows(n)[0]) < len(self._start[n])]
+        self._layers = {n: layer for n, layer in self._layers.items() if n not in self._replaced}
         self._addresses = None
 
     def before_update(self) -> None:
@@ -71,7 +75,8 @@ class SoftDrift:
         self.after_update()
         names = [name for name in self._layers if self._has_drifted(name, tolerance)]
         self.follow({name: layer for name, layer in self._layers.items() if name not in names})
-        return names
+        replaced, self._replaced = self._replaced, []
+        return [*replaced, *names]
 
     def _has_drifted(self, name: str, tolerance: float) -> bool:
         constraint, start = self._constraints[name], self._start[name]

@@ -43,7 +43,8 @@ class StepPlan:
     ) -> None:
         self._by_gradient, self._by_update = by_gradient, by_update
         self._needs_gradient, self._searches_line = needs_gradient, searches_line
-        self._frozen, self._frozen_values = frozen, [torch.empty_like(each) for each in frozen]
+        self._frozen = frozen
+        self._frozen_values: list[Tensor] = []
         #: The slots whose update is being watched, or ``None`` between steps.
         self._watched: _Chosen | None = None
         #: By the id of the weight, the layers that may take the fast path. It is emptied once a
@@ -93,6 +94,7 @@ class StepPlan:
             self._by_update, _has_gradients if self._needs_gradient else _trains
         )
         slots = _slots(self._watched)
+        self._frozen_values = [torch.empty_like(each) for each in self._frozen]
         # After a rollback, say, the residuals belong to other weights.
         outdated = [slot for slot in slots if slot.stepped and not _are_as_stepped(slot)]
         _zero([residual for slot in outdated for residual in slot.residuals])
@@ -109,6 +111,7 @@ class StepPlan:
         watched, self._watched = self._watched, None
         if watched is not None:
             _copy(self._frozen, self._frozen_values)
+            self._frozen_values = []
         if watched:
             _constrain_updates(watched)
 
@@ -124,6 +127,8 @@ def _constrain_gradients(chosen: _Chosen, whole: bool) -> None:
         torch._foreach_copy_(views, gradients)
         _constrain_buffers(chosen, whole)
         torch._foreach_copy_(gradients, views)
+        for bucket in chosen:
+            bucket.release()
 
 
 def _constrain_updates(chosen: _Chosen) -> None:
@@ -152,12 +157,14 @@ def _constrain_updates(chosen: _Chosen) -> None:
         torch._foreach_add_(residuals, exact_steps)
     for slot in slots:
         slot.stepped = list(map(TensorVersion, slot.parameters))
+    for bucket in chosen:
+        bucket.release()
 
 
 def _constrain_buffers(chosen: _Chosen, whole: bool) -> None:
     with exact_products(next(iter(chosen)).slots[0].layer.weight.device):
         for bucket, slots in chosen.items():
-            bucket.constrain_buffer(slots, whole)
+            bucket.constrain_buffers(slots, whole)
 
 
 def _choose(buckets: Sequence[Bucket], condition: Callable[[Slot], bool]) -> _Chosen:

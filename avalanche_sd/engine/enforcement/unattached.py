@@ -25,6 +25,10 @@ def watch(model: nn.Module, callback: Callable[[Optimizer], None]) -> None:
     _callbacks[unwrapped(model)] = WeakMethod(callback)
 
 
+def is_watched(model: nn.Module) -> bool:
+    return unwrapped(model) in _callbacks
+
+
 def unwatch(model: nn.Module, callback: Callable[[Optimizer], None]) -> None:
     """Stop calling ``callback``. If another projector has taken over the model, it goes on."""
     if _callbacks.get(unwrapped(model)) == WeakMethod(callback):

@@ -1,5 +1,7 @@
 """Normalisation layers, found by type."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from avalanche_sd.utils.module_tree import modules_of, owner_of, tensors_of
@@ -7,6 +9,12 @@ from avalanche_sd.utils.module_tree import modules_of, owner_of, tensors_of
 
 class Statistics(nn.Module):
     """A module whose buffers are the running statistics of norm layers elsewhere in the model."""
+
+    #: Whether a projector keeps them as they are. Training must then normalise by them too.
+    is_frozen = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "is_frozen": False}  # a copy has no projector
 
 
 NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, Statistics)

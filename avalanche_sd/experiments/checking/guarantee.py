@@ -1,7 +1,7 @@
 """Trains a small network on a device, and compares each step with the dense formula on the CPU."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -164,15 +164,11 @@ def _predict(projector: Projector, batch: _Batch, task: int) -> Tensor:
 
 @contextmanager
 def _tf32(allowed: bool) -> Iterator[None]:
-    with without_tf32():  # which restores cuDNN's settings afterwards
-        before = torch.get_float32_matmul_precision()
-        convolutions: Any = torch.backends.cudnn.conv
-        previous = convolutions.fp32_precision
-        try:
-            if allowed:
-                torch.set_float32_matmul_precision("high")
-                convolutions.fp32_precision = "tf32"
+    """Allow TF32 in products too, or else take it from cuDNN, which uses it by default."""
+    before = torch.get_float32_matmul_precision()
+    try:
+        torch.set_float32_matmul_precision("high" if allowed else "highest")
+        with nullcontext() if allowed else without_tf32():
             yield
-        finally:
-            convolutions.fp32_precision = previous
-            torch.set_float32_matmul_precision(before)
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -16,6 +16,7 @@ from avalanche_sd.experiments.running.calibration import Calibration
 from avalanche_sd.metrics import AccuracyMatrix, SubspaceDimensions, TrustRegions
 from avalanche_sd.models import AlexNet
 from avalanche_sd.plugins.projection import plugin_of
+from avalanche_sd.streams.conversion import examples_of
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.module_tree import unwrapped
 
@@ -55,6 +56,11 @@ class Setup:
         self.tasks = config.benchmark.first_tasks or facts.tasks
         first = (online.pieces_of(self.benchmark) or [self.benchmark.train_stream])[0][0]
         batch_size = min(config.train.batch_size, len(first.dataset)) // torchrun.processes()
+        if torchrun.processes() > 1 and examples_of(first.dataset) is None:
+            raise InputError(
+                "This benchmark keeps Avalanche's loader, so every process would train on the same "
+                "batches. Run it in one process, without torchrun."
+            )
         footprint.check_training(self.strategy.model, batch_size)
         if config.benchmark.facts is None or isinstance(config.model, Imported):
             catalog.try_out(self.strategy, self.benchmark)

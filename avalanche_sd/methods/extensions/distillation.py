@@ -17,11 +17,12 @@ from avalanche_sd.engine.batches.tagged import tag_of
 from avalanche_sd.engine.contexts import Context, Step, Task
 from avalanche_sd.engine.extension import Extension
 from avalanche_sd.engine.layers import find_layers
+from avalanche_sd.engine.layers.adapters import adapters_in
 from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.errors import InputError, NumericalError
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.eval_mode import evaluating, swapped_values, training_branches
-from avalanche_sd.utils.module_tree import parameters_of, tensors_of
+from avalanche_sd.utils.module_tree import names_by_id, parameters_of, tensors_of
 
 
 class Distillation(Extension):
@@ -44,7 +45,11 @@ class Distillation(Extension):
 
     def begin_task(self, task: Task) -> None:
         if task.tasks:
+            # A new adapter is no new head: the model must not keep a fit that was not projected.
+            adapters = [layer for adapter in adapters_in(task.layers) for layer in adapter]
+            names = names_by_id(task.model)
             protected = task.state.protected(task.model)
+            protected |= {names[id(each)] for layer in adapters for each in layer.parameters}
             task.cache["teacher"] = _Teacher(self, task.runner, task.batches, protected)
 
     def penalty(self, step: Step) -> Tensor | None:

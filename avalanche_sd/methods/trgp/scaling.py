@@ -43,7 +43,11 @@ class Scaling(Extension):
     resumes_within_a_task: ClassVar[bool] = True
 
     def needs_calls(self, context: Context) -> bool:
-        return context.tasks > 0 and cast("TRGPMethod", context.method).trusted_tasks > 0
+        bases = (memory["basis"] for groups in context.memories.values() for memory in groups)
+        return (
+            any(basis.numel() for basis in bases)
+            and cast("TRGPMethod", context.method).trusted_tasks > 0
+        )
 
     def begin_task(self, task: Task) -> None:
         """Choose the trust regions, and add their matrices to the model.
