@@ -30,6 +30,7 @@ class InputSide:
         self._deltas: Tensor | None = None
         self._versions: list[TensorVersion] = []
         self._is_due = True
+        # This raises if the saved input has hooks already, as under activation checkpointing.
         product.slot.register_hooks(lambda _: None, self._saved_inputs)
         self._hook = product.node.register_hook(self._on_backward)
 
@@ -47,9 +48,9 @@ class InputSide:
         )
         return (
             not is_read
+            and getattr(product.slot, "unpack_hook", None) is None  # which torch 2.9 does not show
             and weight.dtype in (torch.float32, torch.float64)
             and not rounds_products(weight.device)
-            and product.slot.unpack_hook is None  # activation checkpointing sets this hook
             and len(product.inputs) < len(weight)
         )
 

@@ -6,6 +6,7 @@ So a step can be captured in a CUDA graph.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -66,7 +67,10 @@ class StepPlan:
                 continue
             own = (product.parameters, slot.parameters, slot.layer.parameters)
             if len({tuple(map(id, parameters)) for parameters in own}) == 1:
-                self._input_sides[slot] = InputSide(product, partial(bucket.constrain_rows, slot))
+                with suppress(RuntimeError):  # the gradient is then constrained as usual
+                    self._input_sides[slot] = InputSide(
+                        product, partial(bucket.constrain_rows, slot)
+                    )
         if not self._input_sides:
             self._candidates = {}
 
