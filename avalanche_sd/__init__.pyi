@@ -25,5 +25,6 @@ from .strategies import TRGPSD as TRGPSD
 from .strategies import AdamNSCL as AdamNSCL
 from .strategies import AdamNSCLSD as AdamNSCLSD
 from .strategies import AdNS as AdNS
+from .strategies import InfLoRA as InfLoRA
 
 __version__: str

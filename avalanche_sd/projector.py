@@ -86,8 +86,8 @@ class Projector:
     Args:
         model: Any module. Its linear, convolutional and attention layers are projected. Whatever
             else takes part in a remembered forward pass is frozen, and the rest stays free.
-        method: ``"gpm"``, ``"sgp"``, ``"trgp"``, ``"adam-nscl"`` or ``"adns"``, or a subclass of
-            ``avalanche_sd.methods.Method``, or an instance of one.
+        method: ``"gpm"``, ``"sgp"``, ``"trgp"``, ``"adam-nscl"``, ``"adns"`` or ``"inflora"``, or a
+            subclass of ``avalanche_sd.methods.Method``, or an instance of one.
         decoupling: Turns Space Decoupling on.
         extensions: Further extensions, as instances, classes or names.
         seed: Seeds the choice of examples. The global generators are left alone.
@@ -135,7 +135,7 @@ class Projector:
         if self._model is not None and is_other:
             self._extensions.close_tasks(self._extensions.begun, self._model, [])
         self._model = model
-        self._extensions.bind(model, self._state)
+        self._extensions.bind(model, self._state, self._constraints)
         if is_other:
             self._mark_loaded()
         self._watch()
@@ -194,7 +194,8 @@ class Projector:
         self._prepare()
         self._adopt_adapters()
         runner = self.runner(forward, criterion)
-        self._extensions.begin_task(label, runner, data, self._optimizers())
+        with self._algebra():
+            self._extensions.begin_task(label, runner, data, self._optimizers())
 
     def task(
         self,
@@ -521,7 +522,7 @@ class Projector:
             if layer.weight.requires_grad:
                 check_precision(layer.name, layer.weight)
         self._check_fits(self.model, self._state)
-        self._extensions.bind(self.model, self._state)
+        self._extensions.bind(self.model, self._state, self._constraints)
 
     def _check_fits(self, model: nn.Module, state: State) -> None:
         state.check_fits(model)
@@ -607,7 +608,7 @@ class Projector:
 
     def _set_state(self, state: State, constraints: Constraints) -> None:
         self._state, self._constraints = state, constraints
-        self._extensions.bind(self._model, state)
+        self._extensions.bind(self._model, state, constraints)
 
     def _watch(self) -> None:
         if self._model is not None and self.tasks:

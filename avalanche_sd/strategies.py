@@ -90,6 +90,12 @@ class AdNS(Projecting, SupervisedTemplate):
     method = "adns"
 
 
+class InfLoRA(Projecting, SupervisedTemplate):
+    """Interference-free adapters. Takes the settings of ``InfLoRAMethod`` and of ``Naive``."""
+
+    method = "inflora"
+
+
 class GPMSD(GPM):
     """``GPM`` with our reconstruction of Space Decoupling turned on."""
 

@@ -132,6 +132,7 @@ def learn(projector, optimizer, loaders, first=0, epochs=1):
                     output = projector.model(x)
                 loss = nn.functional.cross_entropy(output, y) + projector.penalty(x, output)
                 projector.step(optimizer, loss)
+        projector.end_task(loader)
         projector.remember(loader)
 
 
@@ -148,9 +149,9 @@ def predict(model, inputs):
 
 def strategy_named(method):
     """Imported here, since importing Avalanche must wait for the tests' own home folder."""
-    from avalanche_sd import GPM, SGP, TRGP, AdamNSCL, AdNS
+    from avalanche_sd import GPM, SGP, TRGP, AdamNSCL, AdNS, InfLoRA
 
-    return {kind.method: kind for kind in (GPM, SGP, TRGP, AdamNSCL, AdNS)}[method]
+    return {kind.method: kind for kind in (GPM, SGP, TRGP, AdamNSCL, AdNS, InfLoRA)}[method]
 
 
 def build(kind, model, optimizer=None, **options):

@@ -96,6 +96,7 @@ def trained(model, method, **settings):
                 output = model(x)
                 (nn.functional.cross_entropy(output, y) + projector.penalty(x, output)).backward()
             optimizer.step()
+        projector.end_task(loader)
         projector.remember(loader)
     return projector.export(1)
 
@@ -123,7 +124,7 @@ def test_a_model_may_change_its_input_in_place(method, extensions, decoupling):
 def test_the_calls_may_be_made_in_inference_mode(method, decoupling, monkeypatch):
     model = nn.Sequential(nn.LayerNorm(24), small_mlp())
     expected = trained(copy.deepcopy(model), method, decoupling=decoupling)
-    for call in ("attach", "begin_task", "remember"):
+    for call in ("attach", "begin_task", "end_task", "remember"):
         monkeypatch.setattr(Projector, call, torch.inference_mode()(getattr(Projector, call)))
     assert_equal_weights(trained(model, method, decoupling=decoupling), expected)
 

@@ -31,7 +31,8 @@ def test_every_method_passes(device, tmp_path, capsys):
     rows = rows_of(out.read_text(encoding="utf-8"))
     assert list(rows) == list(VARIANTS)
     assert {row["Result"] for row in rows.values()} == {"ok"}
-    assert [name for name, row in rows.items() if row["Old outputs"]] == ["gpm", "trgp"]
+    assert [name for name, row in rows.items() if row["Old outputs"]] == ["gpm", "trgp", "inflora"]
+    assert [name for name, row in rows.items() if not row["both"]] == ["inflora", "inflora-sd"]
     assert torch.get_float32_matmul_precision() == "highest"
 
 

@@ -32,7 +32,7 @@ from helpers import (
 )
 
 VARIANTS = [f"{method}{suffix}" for method in METHODS for suffix in ("", "-sd")]
-FAMILY = ("GPM", "SGP", "TRGP", "AdamNSCL", "AdNS")
+FAMILY = ("GPM", "SGP", "TRGP", "AdamNSCL", "AdNS", "InfLoRA")
 NULL_SPACE = ("adam-nscl", "adns")
 NOISE_FILLS_LAYERS = pytest.mark.filterwarnings("ignore:These layers are full")
 
@@ -130,6 +130,7 @@ def test_state_survives_a_save_and_load(variant, device):
 @NOISE_FILLS_LAYERS
 def test_the_plain_loop_equals_avalanche(variant):
     method, settings = settings_of(variant, samples=64)
+    settings |= {"rising": False} if method == "inflora" else {}  # a plain loop has no length
     stream, model = permuted_digits(3, validation=0.85).train_stream, small_convnet().double()
     model.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
     twin = copy.deepcopy(model)
@@ -155,6 +156,7 @@ def test_a_failed_remember_changes_nothing(variant):
     projector = Projector(model, method, **settings)
     learn(projector, optimizer_for(variant, model), tasks[:2])
     projector.begin_task(tasks[2])
+    projector.end_task(tasks[2])
     state, before = projector.state_dict(), weights(model)
 
     with pytest.raises(NumericalError, match="'0'"):

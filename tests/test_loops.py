@@ -182,6 +182,7 @@ def test_activation_checkpointing_changes_nothing(method, reentrant):
                     output = model(batch[0])
                     loss = nn.functional.cross_entropy(output, batch[1])
                     projector.step(optimizer, loss + projector.penalty(batch, output))
+            projector.end_task([batch])
             projector.remember([batch])
     torch.testing.assert_close(*map(weights, models))
 

@@ -94,6 +94,7 @@ def test_replayed_steps_equal_eager_ones_bit_for_bit(method, optimizer, decoupli
             else:
                 graph.replay() if index > 2 and replays else step()
         trained = weights(model)
+        projector.end_task(batches[:1])
         projector.remember(batches[:1])  # which would warn, if it took the replays for drift
         return trained
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from avalanche_sd.engine.enforcement.optimizers import restart_lbfgs, start_momentum
 from avalanche_sd.engine.layers import Layer
@@ -39,6 +40,8 @@ class AddedParameters:
     def __init__(self) -> None:
         self._entries: list[_Added] = []
         self._averager: GradientAverager | None = None
+        #: By task label, the hooks through which the model uses the parameters.
+        self._hooks: dict[int, list[RemovableHandle]] = {}
 
     def add(
         self,
@@ -65,6 +68,11 @@ class AddedParameters:
         layer.module.register_parameter(attribute, parameter)
         self._entries.append(_Added(label, layer, attribute, only_with_weight, max_norm))
         return parameter
+
+    def keep_hooks(self, label: int, handles: Iterable[RemovableHandle]) -> None:
+        if label not in self._hooks:
+            torch.compiler.reset()  # an already compiled graph would skip the new hooks
+        self._hooks.setdefault(label, []).extend(handles)
 
     def names(self, model: nn.Module) -> set[str]:
         own = {id(entry.parameter) for entry in self._entries}
@@ -124,6 +132,10 @@ class AddedParameters:
         """Remove the parameters of these tasks from the optimizers and the model."""
         for optimizer in optimizers:
             self.leave(optimizer, labels)
+        for label in self._hooks.keys() & labels:
+            for handle in self._hooks.pop(label):
+                handle.remove()
+            torch.compiler.reset()
         for entry in self._entries:
             if entry.label in labels:
                 delattr(entry.layer.module, entry.attribute)

@@ -15,8 +15,11 @@ from avalanche_sd.engine.fisher import Fisher
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.engine.layers.norms import NORMS
 from avalanche_sd.engine.method import Memory, Method
+from avalanche_sd.engine.remember import task_covariances
 from avalanche_sd.engine.state import State
 from avalanche_sd.errors import InputError, suggest
+from avalanche_sd.maths.constraint import Constraint
+from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.eval_mode import evaluating, swapped_values, without_ddp
 from avalanche_sd.utils.module_tree import parameters_of
@@ -108,6 +111,8 @@ class Task(_Running):
     label: int
     data: TaskData
     added: AddedParameters
+    #: The constraints that the task trains under, by layer name, one for each group.
+    constraints: Mapping[str, Sequence[Constraint]]
     #: Trains the task again, with or without projection. Only ``end_task`` is given one.
     trainer: Callable[[bool], None] | None = None
 
@@ -140,6 +145,15 @@ class Task(_Running):
             choices = suggest(str(layer), self.layers)
             raise InputError(f"add_parameter takes a layer's name, and not {layer!r}. {choices}")
         return self.added.add(self.label, self.layers[layer], name, value)
+
+    def keep_hooks(self, handles: Iterable[RemovableHandle]) -> None:
+        """Have these hooks removed together with the task's added parameters."""
+        self.added.keep_hooks(self.label, handles)
+
+    def covariances(self) -> dict[str, list[Covariance]]:
+        """Return the input covariances on ``sample()``, for the projected layers as they run."""
+        batches = self.batches if self.method.samples is None else self.sample()
+        return task_covariances(self.state, self.method, self.runner, batches)
 
     def added_names(self) -> set[str]:
         """Return the names in the model of all parameters that ``add_parameter`` has added."""

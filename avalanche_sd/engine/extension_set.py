@@ -1,7 +1,7 @@
 """Calls the hooks of a projector's extensions, and keeps the state that they work with."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
@@ -24,6 +24,7 @@ from avalanche_sd.engine.loop_check import LoopCheck
 from avalanche_sd.engine.method import Method
 from avalanche_sd.engine.state import OWN_KEYS, State, reading_state
 from avalanche_sd.errors import InputError, abridge
+from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.utils.module_tree import unwrapped
 from avalanche_sd.utils.nested import map_tensors, tensors_in
 
@@ -52,6 +53,7 @@ class ExtensionSet:
             key: Context(nn.Module(), method, {}, {}, {}, {}, State(), {})
             for key in self._extensions
         }
+        self._constraints: Mapping[str, Sequence[Constraint]] = {}
         self.added = AddedParameters()
         #: The labels of the tasks that have begun and are not remembered yet, the latest last.
         self.begun: list[int] = []
@@ -93,9 +95,11 @@ class ExtensionSet:
             if extension.needs_calls(context)
         }
 
-    def bind(self, model: nn.Module | None, state: State) -> None:
+    def bind(
+        self, model: nn.Module | None, state: State, constraints: Mapping[str, Sequence[Constraint]]
+    ) -> None:
         """Show the extensions this model and state from now on."""
-        self._contexts = self._contexts_for(model, state)
+        self._contexts, self._constraints = self._contexts_for(model, state), constraints
 
     def check(self, model: nn.Module, state: State) -> None:
         """Raise ``InputError`` if an extension cannot work with this model and state."""
@@ -154,7 +158,10 @@ class ExtensionSet:
         self._ended.add(label)
 
     def check_ended(self, label: int) -> None:
-        if label not in self._ended and (names := self.with_hook("end_task")):
+        # An extension that prepares tasks has nothing to end if the data is only remembered.
+        idle = [] if label in self.begun else self.with_hook("begin_task")
+        names = [name for name in self.with_hook("end_task") if name not in idle]
+        if label not in self._ended and names:
             raise InputError(
                 f"{abridge(names)} must act at the end of each task. Call "
                 "projector.end_task(loader, train=...) before projector.remember(loader)."
@@ -322,7 +329,14 @@ class ExtensionSet:
             yield extension, self._task(context, label, runner, data)
 
     def _task(self, context: Context, label: int, runner: BatchRunner, data: TaskData) -> Task:
-        return Task(**vars(context), runner=runner, label=label, data=data, added=self.added)
+        return Task(
+            **vars(context),
+            runner=runner,
+            label=label,
+            data=data,
+            added=self.added,
+            constraints=self._constraints,
+        )
 
     def _remove_hooks(self) -> None:
         for context in self._contexts.values():

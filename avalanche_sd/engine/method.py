@@ -85,6 +85,8 @@ class Method(Rule):
 
     #: Whether the method needs a ``d x d`` covariance even for fewer than ``d`` input rows.
     needs_dense_covariance: ClassVar[bool] = False
+    #: Whether layers with ``requires_grad=False`` get a basis too, as for adapters on them.
+    remembers_frozen_layers: ClassVar[bool] = False
     #: Whether the optimizer's state, such as Adam's moments, is cleared after each task.
     restarts_optimizer: ClassVar[bool] = False
     #: The preset that the baselines take when they are compared with this method.

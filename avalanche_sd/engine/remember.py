@@ -41,11 +41,6 @@ def remembered(
         added: The names of the parameters that extensions have added, which are not protected.
     """
     model, peers = runner.model, Peers(runner.model)
-    tracked = [
-        layer
-        for layer in included(model, method)
-        if layer.name in state.layers or layer.weight.requires_grad
-    ]
 
     def watch(output: Any) -> None:
         for watcher in output_watchers:
@@ -55,7 +50,7 @@ def remembered(
     with peers.fail_together():
         captured = capture(
             runner,
-            tracked,
+            tracked_layers(state, model, method),
             batches,
             differentiate=watch if output_watchers else None,
             average_batches=method.uses_batch_means,
@@ -79,6 +74,31 @@ def remembered(
         layers={name: memories[name] for name in find_layers(model) if name in memories},
         held=frozenset(held.difference(added)),
     )
+
+
+def tracked_layers(state: State, model: nn.Module, method: Method) -> list[Layer]:
+    """Return the layers whose inputs are recorded."""
+    return [
+        layer
+        for layer in included(model, method)
+        if layer.name in state.layers
+        or layer.weight.requires_grad
+        or method.remembers_frozen_layers
+    ]
+
+
+def task_covariances(
+    state: State, method: Method, runner: BatchRunner, batches: Iterable[Any]
+) -> dict[str, list[Covariance]]:
+    """Return the covariances of the layers that these batches would have projected, as they ran."""
+    peers = Peers(runner.model)
+    with peers.fail_together():
+        captured = capture(runner, tracked_layers(state, runner.model, method), batches)
+    order, captured = peers.broadcast(0, list(captured.covariances)), captured.pooled(peers)
+    if not captured.covariances and not captured.others:
+        raise nothing_arrived()
+    _, projected = _divide(state, runner.model, captured)
+    return {name: captured.covariances[name] for name in order if name in projected}
 
 
 def _divide(

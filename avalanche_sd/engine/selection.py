@@ -52,13 +52,7 @@ def check_coverage(model: nn.Module, method: Method) -> None:
         raise InputError(f"The model has no layer that can be projected{parts}. {_REGISTER}")
     for setting, patterns in (("include", method.include or ()), ("exclude", method.exclude)):
         for pattern in patterns:
-            matches = _matching(model, [pattern])
-            if not matches:
-                choices = dict.fromkeys(filter(None, map(owner_of, names.values())))
-                raise InputError(
-                    f"{setting}: no module with parameters matches {pattern!r}. "
-                    f"{suggest(pattern, choices)}"
-                )
+            matches = check_pattern(model, setting, pattern)
             for layer in layers.values():
                 if len({id(part) in matches for part in layer.parameters}) > 1:
                     raise InputError(
@@ -73,6 +67,21 @@ def check_coverage(model: nn.Module, method: Method) -> None:
     if not included(model, method):
         raise InputError("include and exclude leave no layer to project. Widen the choice.")
     method.check(list(layers))
+
+
+def check_pattern(model: nn.Module, setting: str, pattern: str) -> set[int]:
+    """Return the ids of the tensors that match, or raise ``InputError`` if there are none."""
+    if not (matches := _matching(model, [pattern])):
+        choices = dict.fromkeys(filter(None, map(owner_of, names_by_id(model).values())))
+        raise InputError(
+            f"{setting}: no module with parameters matches {pattern!r}. {suggest(pattern, choices)}"
+        )
+    return matches
+
+
+def matching_layers(model: nn.Module, patterns: Sequence[str]) -> list[str]:
+    matches = _matching(model, patterns)
+    return [name for name, layer in find_layers(model).items() if id(layer.weight) in matches]
 
 
 def _matching(model: nn.Module, patterns: Sequence[str]) -> set[int]:

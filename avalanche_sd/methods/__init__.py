@@ -8,6 +8,7 @@ from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.methods.adam_nscl import AdamNSCLMethod
 from avalanche_sd.methods.adns import AdNSMethod
 from avalanche_sd.methods.gpm import GPMMethod
+from avalanche_sd.methods.inflora import InfLoRAMethod
 from avalanche_sd.methods.sgp import SGPMethod
 from avalanche_sd.methods.trgp.method import TRGPMethod
 
@@ -19,6 +20,7 @@ __all__ = [
     "Covariance",
     "Extension",
     "GPMMethod",
+    "InfLoRAMethod",
     "Memory",
     "Method",
     "Position",
@@ -35,4 +37,5 @@ METHODS: dict[str, type[Method]] = {
     "trgp": TRGPMethod,
     "adam-nscl": AdamNSCLMethod,
     "adns": AdNSMethod,
+    "inflora": InfLoRAMethod,
 }

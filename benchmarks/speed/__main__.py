@@ -14,7 +14,8 @@ from benchmarks.speed import counting, rebuilds, steps
 from benchmarks.speed.cases import CASES
 from benchmarks.speed.timing import Clock, Table
 
-VARIANTS = [str(Variant(method, sd)) for method in METHODS for sd in (False, True)]
+#: InfLoRA projects no step, so it has no textbook form here.
+VARIANTS = [str(Variant(name, sd)) for name in METHODS if name != "inflora" for sd in (False, True)]
 TABLES: dict[str, Callable[[Clock, argparse.Namespace], Table]] = {
     "step": lambda clock, given: steps.step(clock, given.networks, given.methods or VARIANTS),
     "operators": lambda clock, given: counting.operators(given.methods or VARIANTS),

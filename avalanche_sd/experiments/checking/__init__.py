@@ -72,7 +72,8 @@ def _measure(variant: Variant, device: torch.device, naive_seconds: dict[bool, f
     outcomes = {name: guarantee.trial(variant, device, each) for name, each in PRECISIONS.items()}
     reference = guarantee.trial(variant, torch.device("cpu"), PRECISIONS["float32"])
     drifts = [outcome.drift for outcome in outcomes.values() if outcome.drift is not None]
-    figures = {name: (each.step_error, MOST_STEP_ERROR) for name, each in outcomes.items()}
+    errors = {name: outcome.step_error for name, outcome in outcomes.items()}
+    figures = {name: (each, MOST_STEP_ERROR) for name, each in errors.items() if each is not None}
     if drifts:
         figures["Old outputs"] = float(torch.tensor(drifts).max()), MOST_DRIFT
     from_cpu = guarantee.relative_difference(outcomes["float32"].learned, reference.learned)

@@ -17,7 +17,7 @@ from avalanche_sd.utils.variant import Variant
 
 TASKS, STEPS = 3, 5
 #: The methods whose old outputs stay as they are, if SD is off and the threshold is 1.
-_EXACT = ("gpm", "trgp")
+_EXACT = ("gpm", "trgp", "inflora")
 _Batch = tuple[Tensor, Tensor]
 
 
@@ -28,7 +28,8 @@ class Precision(NamedTuple):
 
 class Outcome(NamedTuple):
     #: The largest relative difference between a layer's step and the formula, beyond rounding.
-    step_error: float
+    #: It is ``None`` if the method projects no step.
+    step_error: float | None
     #: The largest relative change of an old task's outputs, where the method promises none.
     drift: float | None
     #: What the last task has changed in its own outputs, for comparing devices.
@@ -86,7 +87,9 @@ def trial(variant: Variant, device: torch.device, precision: Precision) -> Outco
     )
     projector.detach()
     return Outcome(
-        float(torch.tensor(steps.errors).max()), drift if is_exact else None, remembered[-1] - start
+        float(torch.tensor(steps.errors).max()) if steps.errors else None,
+        drift if is_exact else None,
+        remembered[-1] - start,
     )
 
 
@@ -118,6 +121,7 @@ def _learn(
             loss = loss + projector.penalty(batch, output, forward=forward)
         loss.backward()
         steps.take()
+    projector.end_task([batch], forward=forward)
     projector.remember([batch], forward=forward)
 
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from avalanche_sd.utils.variant import Variant
 
 _TITLES = {"naive": "Naive", "adam-nscl": "Adam-NSCL", "adns": "AdNS", "lwf": "LwF"}
-_TITLES |= {"replay": "Replay", "agem": "A-GEM", "cumulative": "Cumulative"}
+_TITLES |= {"inflora": "InfLoRA", "replay": "Replay", "agem": "A-GEM", "cumulative": "Cumulative"}
 _TITLES |= {name: name.upper() for name in ("gpm", "sgp", "trgp", "ewc", "mas", "si", "gem")}
 RECONSTRUCTION = "SD is a reconstruction of Space Decoupling from the paper's supplement."
 

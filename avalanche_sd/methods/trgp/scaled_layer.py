@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from avalanche_sd.engine.enforcement.hooks import LocalHook
 from avalanche_sd.engine.layers import Layer
+from avalanche_sd.engine.layers.substitution import around_calls, put
 from avalanche_sd.maths.precision import exact_products
 from avalanche_sd.methods.trgp.region import Region
 
@@ -58,7 +59,7 @@ class ScalingHooks:
 
     def switch(self, active: bool) -> None:
         self.active = active
-        _put(self.rescaling.layer, self.rescaling.layer.parameters)  # an interrupt skips the hook
+        put(self.rescaling.layer, self.rescaling.layer.parameters)  # an interrupt skips the hook
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.active:
@@ -67,7 +68,7 @@ class ScalingHooks:
         self._constant = None
         if not (layer.is_plain_linear and inputs is not None and _are_few(inputs, layer)):
             with exact_products(layer.weight.device):
-                _put(layer, self.rescaling.effective_parameters())
+                put(layer, self.rescaling.effective_parameters())
             return None
         inputs = self.rescaling.effective_inputs(inputs)
         if layer.bias is not None:
@@ -78,7 +79,7 @@ class ScalingHooks:
         if not self.active:
             return None
         layer, constant, self._constant = self.rescaling.layer, self._constant, None
-        _put(layer, layer.parameters)
+        put(layer, layer.parameters)
         if constant is None or output is None or layer.bias is None:
             return None
         return torch.addcmul(output, constant - 1, layer.bias).to(output.dtype)
@@ -89,11 +90,11 @@ def substituted(layer: Layer, stand_ins: Sequence[Tensor]) -> Iterator[None]:
     """Use ``stand_ins`` as the layer's weight and bias in each call, within this context."""
 
     def restore(*_: Any) -> None:
-        _put(layer, layer.parameters)
+        put(layer, layer.parameters)
 
     with ExitStack() as stack:
         stack.callback(restore)  # no hook runs after a KeyboardInterrupt
-        for handle in _hook(layer, lambda *_: _put(layer, stand_ins), restore):
+        for handle in _hook(layer, lambda *_: put(layer, stand_ins), restore):
             stack.enter_context(handle)
         yield
 
@@ -101,17 +102,8 @@ def substituted(layer: Layer, stand_ins: Sequence[Tensor]) -> Iterator[None]:
 def _hook(
     layer: Layer, before: Callable[..., Any], after: Callable[..., Any]
 ) -> list[RemovableHandle]:
-    return [
-        layer.caller.register_forward_pre_hook(LocalHook(before), with_kwargs=True),
-        layer.caller.register_forward_hook(LocalHook(after), prepend=True, always_call=True),
-    ]
+    return around_calls(layer, LocalHook(before), LocalHook(after))
 
 
 def _are_few(inputs: Tensor, layer: Layer) -> bool:
     return not inputs.is_nested and 0 < inputs.shape[:-1].numel() < len(layer.weight)
-
-
-def _put(layer: Layer, tensors: Sequence[Any]) -> None:
-    # Write to `_parameters` directly: attribute assignment accepts only an `nn.Parameter`, and
-    # `functional_call` would run the hooks again.
-    layer.module._parameters.update(zip(layer.attributes, tensors, strict=True))
