@@ -45,7 +45,7 @@ from avalanche_sd.methods.registry import (
     name_of,
 )
 from avalanche_sd.utils.distributed import Peers
-from avalanche_sd.utils.module_tree import names_by_id, unwrapped
+from avalanche_sd.utils.module_tree import names_by_id, tensors_of, unwrapped
 from avalanche_sd.utils.settings import Seed, Settings
 from avalanche_sd.utils.variant import Variant
 
@@ -105,6 +105,8 @@ class Projector:
         **settings: Any,
     ) -> None:
         self._method = make_method(method, **settings)
+        self._given = self._method  # as it was before `exempt`
+        self._exemptions: dict[str, str] = {}
         self._rule, self._decoupling = decouple(self._method, decoupling), decoupling
         self._name = str(Variant(name_of(type(self._method)), decoupling is not None))
         self._seed = _Sampling(seed=seed).seed
@@ -328,7 +330,7 @@ class Projector:
                 replace(data, count=self._method.samples),
                 stream_length=stream_length,
                 output_watchers=watchers,
-                added=extensions.added.names(model),
+                added={*extensions.added.names(model), *self._exempted()},
             )
         stored = extensions.remember(label, runner, data)
         self._commit(replace(state, labels=(*state.labels, label), stored=stored), ending=[label])
@@ -435,11 +437,18 @@ class Projector:
     def settings(self) -> dict[str, Any]:
         """Return all settings as plain data, so that a checkpoint can be compared with them."""
         return {
-            **self._method.model_dump(),
+            **self._given.model_dump(),
             "decoupling": self._decoupling and self._decoupling.model_dump(mode="json"),
             "extensions": self._extensions.settings(),
             "seed": self._seed,
         }
+
+    def exempt(self, name: str, treatment: str) -> None:
+        """Treat a module as if ``exclude`` named it. ``report`` shows ``treatment`` for it."""
+        method = self._method.model_copy(update={"exclude": (*self._method.exclude, name)})
+        if name not in self._exemptions and included(self.model, method):
+            self._method, self._exemptions[name] = method, treatment
+            self._mark_loaded()
 
     def is_bound_to(self, model: nn.Module) -> bool:
         return self._model is model
@@ -562,7 +571,17 @@ class Projector:
 
     def _overview(self, state: State, constraints: Constraints) -> Overview:
         treatments = self._extensions.reports(self.model, state)["treatments"]
+        treatments = {**treatments, **self._exempted()}
         return Overview(self.model, self._method, state, constraints, treatments)
+
+    def _exempted(self) -> dict[str, str]:
+        """Return the treatment of each tensor in a module that ``exempt`` was given."""
+        return {
+            name: treatment
+            for module, treatment in self._exemptions.items()
+            for name in tensors_of(self.model)
+            if name.startswith(f"{module}.")
+        }
 
     def _warn(self, overview: Overview) -> None:
         for concern in overview.concerns():

@@ -84,6 +84,10 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
         return bool(self._backlog.datasets)
 
     @property
+    def rebuild_every(self) -> int | None:
+        return self._backlog.interval
+
+    @property
     def is_training_again(self) -> bool:
         """Whether an extension is repeating the epochs of an experience that has trained."""
         return self._ending.is_training_again
