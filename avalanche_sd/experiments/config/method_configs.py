@@ -176,13 +176,13 @@ def _extension_configs(extensions: Any) -> list[Settings]:
     return configs
 
 
-def _switch(value: Any) -> Any:
+def as_section(value: Any) -> Any:
     """Read ``true`` as a section with all its defaults, and ``false`` as no section."""
     return ({} if value else None) if isinstance(value, bool) else value
 
 
 class ProjectionConfig(MethodConfig, _ClassSection):
-    decoupling: Annotated[SpaceDecoupling | None, BeforeValidator(_switch)] = None
+    decoupling: Annotated[SpaceDecoupling | None, BeforeValidator(as_section)] = None
     extensions: Annotated[
         tuple[SerializeAsAny[ExtensionConfig], ...], BeforeValidator(_extension_configs)
     ] = ()
