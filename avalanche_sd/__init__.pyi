@@ -11,6 +11,7 @@ from .methods.extensions.flat_minima import FlatMinima as FlatMinima
 from .methods.extensions.weight_merging import WeightMerging as WeightMerging
 from .plugins import AdamNSCLPlugin as AdamNSCLPlugin
 from .plugins import AdNSPlugin as AdNSPlugin
+from .plugins import ClassIncrementalPlugin as ClassIncrementalPlugin
 from .plugins import DistributedPlugin as DistributedPlugin
 from .plugins import GPMPlugin as GPMPlugin
 from .plugins import ProjectionPlugin as ProjectionPlugin

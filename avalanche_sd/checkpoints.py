@@ -24,6 +24,8 @@ from torch import nn
 from avalanche_sd.errors import InputError, abridge
 from avalanche_sd.metrics import AccuracyMatrix
 from avalanche_sd.plugins import other_state
+from avalanche_sd.plugins.backlog import DEFAULT_INTERVAL
+from avalanche_sd.plugins.class_incremental.plugin import ClassIncrementalPlugin, classifier_of
 from avalanche_sd.plugins.projection import ProjectionPlugin, plugin_of
 from avalanche_sd.streams.fingerprint import fingerprint
 from avalanche_sd.utils import atomic_files, training_state
@@ -43,16 +45,23 @@ def save_checkpoint(strategy: SupervisedTemplate, path: Location) -> None:
 
     Call it after ``train`` has returned. The file is replaced whole or not at all.
     """
-    plugin = plugin_of(strategy)
+    plugin, classifier = plugin_of(strategy), classifier_of(strategy)
     if plugin is not None and plugin.has_backlog:
         raise InputError(
             "The projector has yet to remember the last experiences, and a checkpoint holds no "
             "examples. Save right after the bases are rebuilt."
         )
+    if classifier is not None and classifier.has_backlog:
+        raise InputError(
+            "The class statistics have yet to take in the last experiences, and a checkpoint holds "
+            "no examples. Save at a task boundary, or if the stream hides those, each time that "
+            f"{DEFAULT_INTERVAL} more examples have trained."
+        )
     state = {
         "model": unwrapped(strategy.model).state_dict(),
         "optimizer": training_state.optimizer_state(strategy.optimizer, strategy.model),
         "projector": plugin.projector.state_dict() if plugin else None,
+        "classifier": classifier.state_dict() if classifier else None,
         "others": _states_of_others(strategy),
         "settings": _settings(strategy),
         "data": _fingerprint(_streams.get(strategy), strategy.clock.train_exp_counter),
@@ -80,10 +89,14 @@ def load_checkpoint(strategy: SupervisedTemplate, path: Location, stream: Iterab
         done = state["clock"]["train_exp_counter"]
         if (plugin is None) != (state["projector"] is None):
             raise ValueError("only one of the two has a projector")
+        classifier = _classifier_for(strategy, state.get("classifier"))
         _check_same_experiment(strategy, state, _fingerprint(stream, done))
         experiences = iter(stream)
         grow_heads(strategy, islice(experiences, done))
         _grow_as_evaluation_did(strategy, experiences, state["model"])
+        if classifier is not None:
+            classifier.load_state_dict(state["classifier"])
+            classifier.bind(strategy)
         if plugin is not None:
             plugin.projector.model = strategy.model
             plugin.projector.load_state_dict(state["projector"])
@@ -116,6 +129,17 @@ def grow_heads(strategy: SupervisedTemplate, experiences: Iterable[Any]) -> None
     for strategy.experience in experiences:
         strategy.check_model_and_optimizer()
     strategy.experience = None
+
+
+def _classifier_for(strategy: SupervisedTemplate, saved: Any) -> ClassIncrementalPlugin | None:
+    """Return the plugin that takes the saved state. Our strategies may not have added it yet."""
+    classifier = classifier_of(strategy)
+    if saved and classifier is None and getattr(strategy, "class_incremental", False):
+        classifier = ClassIncrementalPlugin()
+        strategy.plugins = [classifier, *strategy.plugins]
+    if (classifier is None) != (saved is None):
+        raise ValueError("only one of the two has a ClassIncrementalPlugin")
+    return classifier
 
 
 def _grow_as_evaluation_did(
@@ -174,6 +198,8 @@ def _settings(strategy: SupervisedTemplate) -> dict[str, str]:
         "plugins": list(_others(strategy))[1:],
         **(plugin.projector.settings() if plugin else {}),
     }
+    if classifier := classifier_of(strategy):
+        settings["classifier"] = classifier.settings.model_dump()
     return {key: json.dumps(value, default=_number) for key, value in settings.items()}
 
 
@@ -211,5 +237,6 @@ def _matrices(strategy: SupervisedTemplate) -> list[AccuracyMatrix]:
 
 def _is_covered(plugin: Any) -> bool:
     """Return whether the checkpoint holds the plugin's state, or the plugin has none to keep."""
+    kinds = ProjectionPlugin | ClassIncrementalPlugin | EvaluationPlugin | PeriodicEval | Clock
     is_ours = type(plugin).__module__.startswith("avalanche_sd.")
-    return is_ours or isinstance(plugin, ProjectionPlugin | EvaluationPlugin | PeriodicEval | Clock)
+    return is_ours or isinstance(plugin, kinds)

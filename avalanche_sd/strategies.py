@@ -2,6 +2,9 @@
 
 Each takes the arguments of ``ProjectionPlugin``, the fields of its method's class and all that
 ``Naive`` takes, as keywords. Only ``model`` and ``optimizer`` are required.
+
+On a class-incremental stream they add a ``ClassIncrementalPlugin``, unless they are given one, or
+``class_incremental=False``.
 """
 
 from collections.abc import Sequence
@@ -15,6 +18,7 @@ from avalanche_sd.methods import METHODS
 from avalanche_sd.methods.decoupling import SpaceDecoupling
 from avalanche_sd.methods.registry import ExtensionChoice
 from avalanche_sd.plugins import ProjectionPlugin
+from avalanche_sd.plugins.class_incremental.automatic import AutomaticChoice
 
 
 class Projecting:
@@ -31,6 +35,7 @@ class Projecting:
         extensions: Sequence[ExtensionChoice] = (),
         seed: int = 0,
         rebuild_every: int | None = None,
+        class_incremental: bool = True,
         plugins: Sequence[BasePlugin] | None = None,
         eval_mb_size: int | None = None,
         **kwargs: Any,
@@ -47,6 +52,17 @@ class Projecting:
         super().__init__(**kwargs)
         self.projector = plugin.projector
         self.projector.model = kwargs["model"]
+        # A method that needs task labels refuses a class-incremental stream.
+        self.class_incremental = (
+            class_incremental and not self.projector.extensions.needs_task_labels
+        )
+        self._choice = AutomaticChoice()
+
+    def check_model_and_optimizer(self, **kwargs: Any) -> None:
+        """Adapt the model to an experience, and choose the classifier before the plugins run."""
+        super().check_model_and_optimizer(**kwargs)  # type: ignore[misc]
+        if self.class_incremental and self.is_training:  # type: ignore[attr-defined]
+            self._choice.before_experience(self)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -28,6 +28,8 @@ from avalanche_sd.plugins import backlog
 from helpers import EXACT, assert_no_leak, build, relative_change, weights
 
 FEATURES = 96
+#: The guarantee is about the model's own head, which the class-incremental classifier replaces.
+OWN_HEAD = {"class_incremental": False, **EXACT}
 
 
 def body():
@@ -85,7 +87,7 @@ def train_and_check(strategy, experiences):
 def test_scenarios_with_unequal_tasks_and_one_seen_twice(name, optimizer):
     make, options = SCENARIOS[name]
     model, tasks = make(), stream(**options)
-    strategy = build(GPM, model, optimizer(model.parameters()), train_epochs=25, **EXACT)
+    strategy = build(GPM, model, optimizer(model.parameters()), train_epochs=25, **OWN_HEAD)
     train_and_check(strategy, [tasks[0], tasks[1], tasks[0], tasks[2]])
 
 
@@ -113,7 +115,7 @@ def test_a_plugin_that_runs_the_model_before_an_experience_moves_no_statistics()
             strategy.model.train()(3 * torch.randn(8, 64))
 
     model = SCENARIOS["class, fixed head"][0]()
-    train_and_check(build(GPM, model, train_epochs=25, plugins=[Peek()], **EXACT), stream())
+    train_and_check(build(GPM, model, train_epochs=25, plugins=[Peek()], **OWN_HEAD), stream())
 
 
 def test_a_strategy_that_clips_in_its_own_step_meets_a_soft_constraint_once():

@@ -143,7 +143,7 @@ def test_avalanches_growing_heads_are_protected():
 
 
 def test_a_shared_head_is_protected_on_a_class_incremental_stream():
-    strategy = build(GPM, SimpleMLP(6, 24, 48), train_epochs=10, **EXACT)
+    strategy = build(GPM, SimpleMLP(6, 24, 48), train_epochs=10, class_incremental=False, **EXACT)
     stream = tiny_benchmark(class_ids_from_zero_in_each_exp=False).train_stream
     assert drift_of_first_task(strategy, stream) < 1e-4
 

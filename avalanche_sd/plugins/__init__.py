@@ -1,15 +1,17 @@
 """Avalanche plugins. They work inside any supervised strategy.
 
-``ProjectionPlugin`` runs any method. The others are that plugin with the method chosen. Each takes
+``ProjectionPlugin`` runs any method. Those below are that plugin with the method chosen. Each takes
 the arguments of ``ProjectionPlugin``, and the fields of its class in ``avalanche_sd.methods``.
 """
 
+from avalanche_sd.plugins.class_incremental.plugin import ClassIncrementalPlugin
 from avalanche_sd.plugins.distributed import DistributedPlugin
 from avalanche_sd.plugins.projection import ProjectionPlugin
 
 __all__ = [
     "AdNSPlugin",
     "AdamNSCLPlugin",
+    "ClassIncrementalPlugin",
     "DistributedPlugin",
     "GPMPlugin",
     "ProjectionPlugin",

@@ -1,0 +1,157 @@
+"""Finds a model's head, and records the features that reach it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from avalanche.models import IncrementalClassifier
+from avalanche.training.templates import SupervisedTemplate
+from torch import Tensor, nn
+
+from avalanche_sd.engine.batches.runner import logits_of, targets_of
+from avalanche_sd.engine.batches.sampling import sample
+from avalanche_sd.errors import InputError, NumericalError, suggest
+from avalanche_sd.plugins.class_incremental.head_hook import features_in
+from avalanche_sd.plugins.strategy_access import StrategyRunner, indexed
+from avalanche_sd.utils.eval_mode import evaluating
+from avalanche_sd.utils.module_tree import modules_of
+
+REMEDY = (
+    "Name the module that turns features into logits with ClassIncrementalPlugin(head=...), or "
+    "pass class_incremental=False to our strategies. In a config, these are classifier.head and "
+    "classifier=false."
+)
+#: Features are handed on in chunks of about this many examples, which bounds their memory.
+CHUNK = 4096
+
+
+class _Call(NamedTuple):
+    name: str
+    features: Any
+    logits: Any
+
+
+def head_named(model: nn.Module, name: str) -> nn.Module:
+    modules = modules_of(model)
+    if name not in modules:
+        raise InputError(f"head: the model has no module named {name!r}. {suggest(name, modules)}")
+    return modules[name]
+
+
+def find_head(
+    strategy: SupervisedTemplate, dataset: Any, classes: Iterable[int], name: str | None
+) -> str:
+    """Return the name of the last linear layer that runs, or check the head that ``name`` names.
+
+    A growing classifier or an adapter counts as one layer, since it ends after those inside it.
+    """
+    model, columns = strategy.model, sorted(classes)
+    candidates = {name: head_named(model, name)} if name is not None else _linear_layers(model)
+    batch = next(_batches(strategy, [dataset], count=2))
+    targets = targets_of(batch)
+    if not isinstance(targets, Tensor) or targets.ndim != 1 or targets.is_floating_point():
+        raise InputError(
+            "ClassIncrementalPlugin needs one class label for each example, as a batch's second "
+            "item. Return whole numbers there, or pass class_incremental=False to our strategies."
+        )
+    calls, output = _run(strategy, batch, candidates)
+    if not calls or not all(isinstance(x, Tensor) and x.ndim == 2 for x in calls[-1][1:]):
+        raise InputError(f"The model has no head that takes one vector an example. {REMEDY}")
+    name, _, own = calls[-1]
+    logits = logits_of(output)
+    check_width(min(own.shape[1], logits.shape[-1]), columns)
+    # A temperature or a softmax may follow the head, as they keep the order of the classes.
+    order = own.cpu()[:, columns].argsort()
+    if logits.shape != own.shape or (logits.cpu()[:, columns].gather(1, order).diff() < 0).any():
+        raise InputError(f"The model does not predict by the output of {name!r}. {REMEDY}")
+    return name
+
+
+def check_width(outputs: int, classes: Iterable[int]) -> None:
+    if outputs <= (label := max(classes)):
+        raise InputError(
+            f"The head has {outputs} outputs, but the data has the label {label}. Widen it, or use "
+            "Avalanche's IncrementalClassifier."
+        )
+
+
+def labelled_features(
+    strategy: SupervisedTemplate, datasets: list[Any], name: str
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield chunks of features and labels on the CPU, without augmentation and in a fixed order."""
+    head, features, labels = {name: head_named(strategy.model, name)}, [], []
+
+    def chunk() -> tuple[Tensor, Tensor]:
+        joined = torch.cat(features).cpu(), torch.cat(labels).cpu().long()
+        if not joined[0].isfinite().all():
+            raise NumericalError(
+                "The features hold NaN or infinity, so the classes have no statistics. Check the "
+                "data, or lower the learning rate if training diverged."
+            )
+        features.clear()
+        labels.clear()
+        return joined
+
+    count = 0
+    for batch in _batches(strategy, datasets):
+        (calls, _), targets = _run(strategy, batch, head), targets_of(batch)
+        if not calls or len(calls[-1].features) != len(targets):
+            raise InputError(
+                f"Not every example passes through {name!r}, but a classifier without task labels "
+                f"needs one head for all tasks. {REMEDY}"
+            )
+        features.append(calls[-1].features)
+        labels.append(targets)
+        if (count := count + len(targets)) >= CHUNK:
+            yield chunk()
+            count = 0
+    if features:
+        yield chunk()
+
+
+def _linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name: module
+        for name, module in modules_of(model).items()
+        if isinstance(module, IncrementalClassifier)
+        or getattr(getattr(module, "weight", None), "ndim", 0) == 2
+    }
+
+
+def _batches(
+    strategy: SupervisedTemplate, datasets: list[Any], count: int | None = None
+) -> Iterator[Any]:
+    """Yield batches of mixed classes, and leave the global generator as it was."""
+    examples = indexed(strategy, datasets)
+    examples = replace(examples, batch_size=max(2, examples.batch_size))  # for BatchNorm
+    batches = sample(examples, count, np.random.default_rng(0))
+    while True:
+        with torch.random.fork_rng(devices=[]):  # a transform may draw random numbers
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield batch
+
+
+def _run(
+    strategy: SupervisedTemplate, batch: Any, modules: Mapping[str, nn.Module]
+) -> tuple[list[_Call], Any]:
+    """Evaluate one batch. Return the calls of these modules as they end, and the model's output."""
+    calls = []
+
+    def record(name: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        # A view would keep all tokens of a transformer alive, and the model may write to it later.
+        values = features_in(args, kwargs), output
+        calls.append(_Call(name, *(x.clone() if isinstance(x, Tensor) else x for x in values)))
+
+    with ExitStack() as stack:
+        stack.enter_context(evaluating(strategy.model))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for name, module in modules.items():
+            hook = module.register_forward_hook(partial(record, name), with_kwargs=True)
+            stack.enter_context(hook)
+        return calls, StrategyRunner(strategy, strategy.forward).forward(batch)

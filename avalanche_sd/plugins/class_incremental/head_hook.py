@@ -1,0 +1,79 @@
+"""The forward hook that masks a head's logits while it learns, and replaces them to predict."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from avalanche_sd.maths.class_statistics import LinearClassifier
+
+#: The logit of a class that is ruled out, as in Avalanche's own heads. It keeps losses finite.
+MASKED = -1000.0
+
+
+class HeadHook:
+    """Decides what a head puts out. It refers to no strategy, so copies of the model can have it.
+
+    The mode is explicit, because ``model.eval()`` does not tell it: gradient probes, teachers and
+    estimates of the Fisher information all run the head that learns in evaluation mode.
+    """
+
+    def __init__(self) -> None:
+        #: Whether the head's own logits are wanted, even in evaluation mode.
+        self.is_learning = False
+        self.classifier: LinearClassifier | None = None
+        self._offsets: Tensor | None = None
+        self._handle: RemovableHandle | None = None
+
+    def attach(self, head: nn.Module) -> None:
+        """Act on this head only, in place of any hook that an earlier plugin has left on it."""
+        if self not in head._forward_hooks.values():
+            for hook in (self, *head._forward_hooks.values()):
+                if isinstance(hook, HeadHook):
+                    hook.detach()
+            self._handle = head.register_forward_hook(self, with_kwargs=True)
+
+    def detach(self) -> None:
+        if self._handle is not None:
+            self._handle.remove()
+            self._handle = None
+
+    @contextmanager
+    def adding(self, offsets: Tensor) -> Iterator[None]:
+        """Add ``offsets`` to the logits within the block.
+
+        Adding keeps the differences among the masked classes, which LwF's distillation reads.
+        """
+        before, self._offsets = self._offsets, offsets
+        try:
+            yield
+        finally:
+            self._offsets = before
+
+    def __call__(self, head: nn.Module, args: Any, kwargs: Any, logits: Tensor) -> Tensor:
+        if self._offsets is not None:
+            # The head may have grown since, for the classes of an experience that was evaluated.
+            growth = logits.shape[-1] - len(self._offsets)
+            return logits + nn.functional.pad(self._offsets, (0, growth), value=MASKED)
+        is_trained_by_others = head.training and torch.is_grad_enabled()
+        if self.is_learning or is_trained_by_others or self.classifier is None:
+            return logits
+        features = features_in(args, kwargs)
+        dtype = torch.promote_types(features.dtype, torch.float32)
+        classifier = self.classifier = self.classifier.to(features.device, dtype)
+        if torch.amp.is_autocast_available(features.device.type):
+            with torch.autocast(features.device.type, enabled=False):
+                scores = classifier.scores(features)
+        else:
+            scores = classifier.scores(features)
+        # As log-probabilities, the best score is always far above that of a masked class.
+        scores = scores.log_softmax(-1).clamp(min=MASKED)
+        return scores.new_full(logits.shape, MASKED).index_copy(-1, classifier.labels, scores)
+
+
+def features_in(args: Any, kwargs: Any) -> Any:
+    """Return the input of a head, given the arguments of its call."""
+    return next(iter((*args, *kwargs.values())), None)

@@ -1,0 +1,304 @@
+"""The plugin that gives any strategy a classifier for class-incremental streams."""
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any, Literal
+
+import torch
+from avalanche.core import SupervisedPlugin
+from avalanche.models import IncrementalClassifier
+from avalanche.training.templates import SupervisedTemplate
+from torch import Tensor, nn
+
+from avalanche_sd.errors import InputError
+from avalanche_sd.maths.class_statistics import (
+    ClassStatistics,
+    drift_map,
+    linear_discriminant,
+    nearest_mean,
+)
+from avalanche_sd.plugins.backlog import DEFAULT_INTERVAL, Backlog, is_online
+from avalanche_sd.plugins.class_incremental import features
+from avalanche_sd.plugins.class_incremental.head_hook import HeadHook
+from avalanche_sd.plugins.class_incremental.masking import Masking
+from avalanche_sd.plugins.projection import ProjectionPlugin, plugin_of
+from avalanche_sd.streams.scenario import classes_in, classes_of
+from avalanche_sd.utils.classifier_settings import ClassifierSettings
+from avalanche_sd.utils.nested import map_tensors
+from avalanche_sd.utils.settings import Problem, SettingsError
+
+FORMAT = 1
+_DEFAULTS = ClassifierSettings()
+
+
+class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
+    """Restricts the loss to the current classes, and predicts by statistics of the features.
+
+    The features are the input of the model's head. After each experience, one pass over its
+    examples adds to the class means and their shared covariance. No example is kept. Outside
+    training, the model returns the classifier's log-probabilities in place of the head's logits.
+
+    Args:
+        classifier: ``"lda"`` is linear discriminant analysis, and ``"nearest-mean"`` picks the
+            class mean with the largest cosine.
+        head: The name of the module that turns features into logits. By default it is the last
+            linear layer that the model runs.
+        shrinkage: LDA adds this share of the covariance's mean eigenvalue to its diagonal.
+        imprint_scale: Starts the head's row for each new class at that class's mean, so that its
+            logit is about this number times the cosine to the mean.
+        drift_ridge: Corrects the old statistics for the change that training makes to the new
+            examples' features, as fitted by a ridge regression with this relative penalty.
+    """
+
+    def __init__(
+        self,
+        classifier: Literal["lda", "nearest-mean"] = _DEFAULTS.name,
+        head: str | None = None,
+        *,
+        shrinkage: float = _DEFAULTS.shrinkage,
+        imprint_scale: float | None = _DEFAULTS.imprint_scale,
+        drift_ridge: float | None = _DEFAULTS.drift_ridge,
+    ) -> None:
+        super().__init__()
+        try:
+            self.settings = ClassifierSettings(
+                name=classifier,
+                head=head,
+                shrinkage=shrinkage,
+                imprint_scale=imprint_scale,
+                drift_ridge=drift_ridge,
+            )
+        except SettingsError as error:
+            renamed = [
+                Problem(("classifier",) if key == ("name",) else key, complaint)
+                for key, complaint in error.problems
+            ]
+            raise SettingsError(renamed) from None
+        #: If false, it gathers statistics and changes nothing, until new classes arrive.
+        self.is_active = True
+        self._head: str | None = None
+        self._hook, self._backlog = HeadHook(), Backlog(None)
+        self._masking: Masking | None = None
+        #: The statistics of the finished experiences, and those that predict, which may have more.
+        self._finished: ClassStatistics | None = None
+        self._present: ClassStatistics | None = None
+        #: The experience that trained last, while it is not in ``_finished``.
+        self._experience: Any = None
+        #: The data that is being trained on, and its features from before that.
+        self._dataset: Any = None
+        self._before: Tensor | None = None
+        self._is_stale = self._was_learning = False
+
+    @property
+    def classes(self) -> set[int]:
+        """The classes of the finished experiences."""
+        return set() if self._finished is None else set(self._finished.labels.tolist())
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether some experiences of an online stream are not in the statistics for good yet."""
+        return bool(self._backlog.datasets)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the statistics, as ``torch.load(..., weights_only=True)`` can read them."""
+        statistics = self._present and map_tensors(Tensor.clone, dict(vars(self._present)))
+        state = {"head": self._head, "is_active": self.is_active, "statistics": statistics}
+        return {"format": FORMAT, **state}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the statistics. The settings stay those of this plugin."""
+        if state.get("format") != FORMAT or not {"head", "is_active", "statistics"} <= set(state):
+            raise InputError(
+                "This is no state of a ClassIncrementalPlugin that this release can read. Pass "
+                "what its state_dict() returned, or upgrade avalanche-sd."
+            )
+        stored = map_tensors(lambda tensor: tensor.to("cpu", copy=True), state["statistics"])
+        statistics = stored and ClassStatistics(**stored)
+        if statistics and statistics.scatter is None and self.settings.name == "lda":
+            raise InputError(
+                "This state has no covariance. Load it with classifier='nearest-mean'."
+            )
+        self._head, self.is_active = state["head"], state["is_active"]
+        self._predict_by(statistics)
+        self._finish()
+
+    def attach(self, model: nn.Module) -> None:
+        """Have this model predict by the statistics. A strategy's model needs no such call."""
+        if self._head is not None and self.is_active:
+            self._hook.attach(features.head_named(model, self._head))
+
+    def detach(self) -> None:
+        """Have the model predict by its own head again, until a strategy next uses the plugin."""
+        self._hook.detach()
+
+    def bind(self, strategy: SupervisedTemplate) -> None:
+        """Attach to the strategy's model, and release its head from any projection.
+
+        The head only serves training, so protecting it would just keep new classes from learning.
+        """
+        self.attach(strategy.model)
+        if self._head and self.is_active and (plugin := plugin_of(strategy)):
+            plugin.projector.bind(strategy.model)
+            treatment = f"free, ClassIncrementalPlugin predicts by {self.settings.name}"
+            plugin.projector.exempt(self._head, treatment)
+
+    def before_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        others = [plugin for plugin in strategy.plugins if plugin is not self]
+        if any(isinstance(plugin, ClassIncrementalPlugin) for plugin in others):
+            raise InputError("A strategy takes one ClassIncrementalPlugin, but has two. Drop one.")
+        # Come after the plugins that restore or merge weights, and before the projection plugin,
+        # whose extensions need the mask as a task begins.
+        place = others.index(strategy.evaluator)
+        place -= place > 0 and isinstance(others[place - 1], ProjectionPlugin)
+        strategy.plugins = [*others[:place], self, *others[place:]]
+        if self._masking is None or self._masking.strategy is not strategy:
+            self._masking = Masking(strategy, self._hook)
+        self._hook.is_learning, self._dataset, self._before = True, None, None
+
+    def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        assert self._masking is not None
+        self._masking.lift()
+        experience, dataset = strategy.experience, strategy.adapted_dataset
+        if self._backlog.is_due_before(experience):
+            self._measure(strategy)
+            self._finish()
+        if not len(dataset):
+            return
+        classes = self._classes_to_learn(strategy)
+        if self._head is None:
+            self._head = features.find_head(strategy, dataset, classes, self.settings.head)
+        layer = self._linear_layer(strategy.model)
+        if layer is not None:
+            features.check_width(len(layer.weight), classes)
+        self.bind(strategy)
+        if self.is_active:
+            if strategy.train_epochs and not is_online(experience):
+                self._look_ahead(strategy, classes - self.classes)
+            waiting = (classes_in(each) or () for each in self._backlog.datasets)
+            old = self.classes.union(*waiting)
+            # A loss over one class is zero, so a single class competes with the old ones.
+            self._masking.restrict(classes if len(classes) > 1 else classes | old, old)
+        self._experience, self._dataset, self._is_stale = experience, dataset, True
+
+    def after_update(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self._is_stale = True
+
+    def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        experience, self._is_stale = strategy.experience, self._experience is not None
+        if is_online(experience):
+            # Its experiences are measured together, when a projector would rebuild its bases.
+            plugin, has_boundaries = plugin_of(strategy), experience.access_task_boundaries
+            own = None if has_boundaries else DEFAULT_INTERVAL
+            self._backlog.interval = (plugin and plugin.rebuild_every) or own
+            self._backlog.add(experience)
+            self._dataset = None
+            if not self._backlog.is_due_after(experience):
+                return
+        self._measure(strategy)
+        self._finish()
+
+    def after_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self._hook.is_learning = False
+
+    def before_eval(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self._was_learning, self._hook.is_learning = self._hook.is_learning, False
+        if self.is_active:
+            self._measure(strategy)  # in the middle of a task, its classes get interim statistics
+
+    def before_eval_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self.attach(strategy.model)  # adapting the model may have replaced its head
+
+    def after_eval(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self._hook.is_learning = self._was_learning
+
+    def _classes_to_learn(self, strategy: SupervisedTemplate) -> set[int]:
+        experience = strategy.experience
+        if is_online(experience) and experience.access_task_boundaries:
+            classes = classes_of(experience.origin_experience)
+        else:
+            classes = classes_in(strategy.adapted_dataset) or classes_of(experience)
+        if not classes:
+            raise InputError(
+                "ClassIncrementalPlugin needs class labels, but this experience lists none. Give "
+                "its data set the attribute `targets`, with whole numbers from 0."
+            )
+        return classes
+
+    def _linear_layer(self, model: nn.Module) -> nn.Linear | None:
+        assert self._head is not None
+        head = features.head_named(model, self._head)
+        head = head.classifier if isinstance(head, IncrementalClassifier) else head
+        return head if isinstance(head, nn.Linear) else None
+
+    def _look_ahead(self, strategy: SupervisedTemplate, new: set[int]) -> None:
+        """Take the features before training, if a setting needs them."""
+        assert self._head is not None
+        scale = self.settings.imprint_scale if new else None
+        corrects = self.settings.drift_ridge is not None and self._finished is not None
+        if not (scale or corrects):
+            return
+        chunks = features.labelled_features(strategy, [strategy.adapted_dataset], self._head)
+        before, labels = map(torch.cat, zip(*chunks, strict=True))
+        self._before = before if corrects else None
+        if scale:
+            is_new = torch.isin(labels, torch.tensor(sorted(new)))
+            _imprint(self._linear_layer(strategy.model), before[is_new], labels[is_new], scale)
+
+    def _measure(self, strategy: SupervisedTemplate) -> None:
+        """Predict by the finished statistics and those of the data that has trained since."""
+        if not self._is_stale or self._head is None:
+            return
+        datasets = [each for each in (*self._backlog.datasets, self._dataset) if each is not None]
+        if not datasets:  # training was interrupted, and has begun again
+            self._predict_by(self._finished)
+            return
+        present, strategy.experience = strategy.experience, self._experience
+        try:
+            chunks: Any = features.labelled_features(strategy, datasets, self._head)
+            chunks = chunks if self._before is None else list(chunks)
+            parts = (ClassStatistics.of(*each, self.settings.name == "lda") for each in chunks)
+            new, old = reduce(ClassStatistics.merged, parts), self._finished
+        finally:
+            strategy.experience = present
+        # A strategy such as Cumulative trains on the old examples again, and they count only once.
+        has_more = self._dataset is not None and len(self._dataset) > len(self._experience.dataset)
+        if old is not None and not (has_more and new.includes(old)):
+            if self._before is not None and self.settings.drift_ridge is not None:
+                after = torch.cat([each for each, _ in chunks])
+                old = old.mapped(drift_map(self._before, after, self.settings.drift_ridge))
+            new = old.merged(new)
+        self._predict_by(new)
+
+    def _predict_by(self, statistics: ClassStatistics | None) -> None:
+        self._present, self._is_stale = statistics, False
+        if statistics is None:
+            self._hook.classifier = None
+        elif self.settings.name == "lda":
+            self._hook.classifier = linear_discriminant(statistics, self.settings.shrinkage)
+        else:
+            self._hook.classifier = nearest_mean(statistics)
+
+    def _finish(self) -> None:
+        """Keep the present statistics for good, and let go of the data."""
+        self._finished = self._present
+        self._experience = self._dataset = self._before = None
+        self._backlog.clear()
+
+
+def classifier_of(strategy: SupervisedTemplate) -> ClassIncrementalPlugin | None:
+    plugins = (each for each in strategy.plugins if isinstance(each, ClassIncrementalPlugin))
+    return next(plugins, None)
+
+
+@torch.no_grad()
+def _imprint(layer: nn.Linear | None, before: Tensor, labels: Tensor, scale: float) -> None:
+    """Point each class's row at its mean, so that a logit is about ``scale`` times a cosine."""
+    if layer is None:
+        raise InputError("imprint_scale needs a head that is a plain linear layer. Leave it out.")
+    statistics = ClassStatistics.of(before, labels, with_scatter=False)
+    length = float(before.double().norm(dim=1).mean()) or 1.0
+    rows = statistics.labels.to(layer.weight.device)
+    directions = nn.functional.normalize(statistics.means, dim=1)
+    layer.weight[rows] = (scale / length * directions).to(layer.weight)
+    if layer.bias is not None:
+        layer.bias[rows] = 0
