@@ -6,7 +6,9 @@ generator, so the global random state is not affected. ``data`` is a data set's 
 or a folder that contains it.
 
 A split benchmark divides ``class_order`` into equal tasks, each of which numbers its classes from
-0. With ``augment=True``, its training images are randomly cropped and flipped.
+0. With ``augment=True``, its training images are randomly cropped and flipped. With
+``scenario="class-incremental"``, a label is the class's place in ``class_order`` instead, and every
+task label is 0.
 """
 
 from collections.abc import Sequence
@@ -22,6 +24,7 @@ from avalanche_sd.data.folders import ImageFolders
 from avalanche_sd.data.locate import Location
 from avalanche_sd.data.mnist import MNIST
 from avalanche_sd.streams.tasks import Normalisation, class_groups, permute_pixels, split_classes
+from avalanche_sd.utils.classifier_settings import Scenario
 from avalanche_sd.utils.settings import Count, Real, Seed, Settings
 
 IMAGENET = Normalisation((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
@@ -31,6 +34,7 @@ class _Arguments(Settings):
     tasks: Count
     validation: Annotated[Real, Field(ge=0, lt=1)]
     seed: Seed
+    scenario: Scenario = "task-incremental"
 
 
 class _FolderArguments(_Arguments):
@@ -45,14 +49,15 @@ def split_cifar100(
     seed: int = 0,
     class_order: Sequence[int] | None = None,
     augment: bool = False,
+    scenario: Scenario = "task-incremental",
 ) -> CLScenario:
     """Split CIFAR-100 into tasks, by default in label order. ``data=None`` downloads it."""
-    _Arguments(tasks=tasks, validation=validation, seed=seed)
+    _Arguments(tasks=tasks, validation=validation, seed=seed, scenario=scenario)
     order = range(cifar.CLASSES) if class_order is None else class_order
     groups = class_groups(order, tasks, "CIFAR-100", cifar.CLASSES)
     normalisation = Normalisation((125.3, 123.0, 113.9), (63.0, 62.1, 66.7))
     images = cifar.CIFAR100.load(data)
-    return split_classes(images, groups, normalisation, validation, seed, augment)
+    return split_classes(images, groups, normalisation, validation, seed, augment, scenario)
 
 
 def split_miniimagenet(
@@ -63,17 +68,18 @@ def split_miniimagenet(
     seed: int = 0,
     class_order: Sequence[int] | None = None,
     augment: bool = False,
+    scenario: Scenario = "task-incremental",
 ) -> CLScenario:
     """Split MiniImageNet into tasks, by default with its classes permuted by the seed.
 
     ``data`` is required, because MiniImageNet has no official download.
     """
-    _Arguments(tasks=tasks, validation=validation, seed=seed)
+    _Arguments(tasks=tasks, validation=validation, seed=seed, scenario=scenario)
     if class_order is None:  # TRGP's code permutes the classes with this generator too
         class_order = np.random.RandomState(seed).permutation(miniimagenet.CLASSES).tolist()
     groups = class_groups(class_order, tasks, miniimagenet.TITLE, miniimagenet.CLASSES)
     images = miniimagenet.MINIIMAGENET.load(data)
-    return split_classes(images, groups, IMAGENET, validation, seed, augment)
+    return split_classes(images, groups, IMAGENET, validation, seed, augment, scenario)
 
 
 def split_tinyimagenet(
@@ -84,13 +90,14 @@ def split_tinyimagenet(
     seed: int = 0,
     class_order: Sequence[int] | None = None,
     augment: bool = False,
+    scenario: Scenario = "task-incremental",
 ) -> CLScenario:
     """Split TinyImageNet into tasks, by default in label order. ``data=None`` downloads it."""
-    _Arguments(tasks=tasks, validation=validation, seed=seed)
+    _Arguments(tasks=tasks, validation=validation, seed=seed, scenario=scenario)
     order = range(tinyimagenet.CLASSES) if class_order is None else class_order
     groups = class_groups(order, tasks, tinyimagenet.TITLE, tinyimagenet.CLASSES)
     images = tinyimagenet.TINYIMAGENET.load(data)
-    return split_classes(images, groups, IMAGENET, validation, seed, augment)
+    return split_classes(images, groups, IMAGENET, validation, seed, augment, scenario)
 
 
 def split_image_folders(
@@ -102,6 +109,7 @@ def split_image_folders(
     seed: int = 0,
     class_order: Sequence[int] | None = None,
     augment: bool = False,
+    scenario: Scenario = "task-incremental",
 ) -> CLScenario:
     """Split your own images into tasks, by default with the classes in name order.
 
@@ -109,12 +117,16 @@ def split_image_folders(
     ``train/<class>/*`` beside ``test/`` or ``val/``. Images are resized to ``size`` x ``size``
     without cropping. ``benchmark.class_names[t]`` lists the classes of task ``t`` in label order.
     """
-    size = _FolderArguments(tasks=tasks, validation=validation, seed=seed, size=size).size
+    size = _FolderArguments(
+        tasks=tasks, validation=validation, seed=seed, scenario=scenario, size=size
+    ).size
     folders = ImageFolders.find(data)
     names = folders.classes
     order = range(len(names)) if class_order is None else class_order
     groups = class_groups(order, tasks, str(folders.source), len(names))
-    benchmark = split_classes(folders.load(size), groups, IMAGENET, validation, seed, augment)
+    benchmark = split_classes(
+        folders.load(size), groups, IMAGENET, validation, seed, augment, scenario
+    )
     benchmark.class_names = [[names[label] for label in group] for group in groups]
     return benchmark
 

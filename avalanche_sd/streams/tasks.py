@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from avalanche_sd.data.images import DataSet, Images
 from avalanche_sd.errors import InputError
 from avalanche_sd.streams.augment import CropAndFlip
 from avalanche_sd.streams.examples import Examples, ExamplesDataset
+from avalanche_sd.utils.classifier_settings import Scenario
 
 
 class Normalisation(NamedTuple):
@@ -49,25 +51,35 @@ def split_classes(
     validation: float,
     seed: int,
     augment: bool = False,
+    scenario: Scenario = "task-incremental",
 ) -> CLScenario:
-    """Build a benchmark with a task for each group. A class's label is its index in the group."""
+    """Build a benchmark with a task for each group. A class's label is its index in the group.
 
-    def within(images: Images, group: Sequence[int]) -> Images:
+    In a class-incremental one the labels go on from group to group, and every task label is 0.
+    """
+    is_labelled = scenario == "task-incremental"
+    starts = accumulate((0 if is_labelled else len(group) for group in groups), initial=0)
+
+    def within(images: Images, group: Sequence[int], start: int) -> Images:
         matches = images.labels[:, None] == np.asarray(group)
         rows, labels = matches.nonzero()
-        return Images(images.pixels[rows], labels)
+        return Images(images.pixels[rows], start + labels)
 
     random = np.random.default_rng(seed)
     tasks = [
         _task(
-            within(data.train, group), within(data.test, group), normalisation, validation, random
+            within(data.train, group, start),
+            within(data.test, group, start),
+            normalisation,
+            validation,
+            random,
         )
-        for group in groups
+        for group, start in zip(groups, starts, strict=False)
     ]
     for task in tasks if augment else ():
         train = task["train"]
         task["train"] = replace(train, augmentation=CropAndFlip(-train.mean / train.deviation))
-    return _benchmark(tasks, data)
+    return _benchmark(tasks, data, is_labelled)
 
 
 def permute_pixels(
@@ -115,10 +127,10 @@ def _task(
     }
 
 
-def _benchmark(tasks: list[Task], data: DataSet) -> CLScenario:
+def _benchmark(tasks: list[Task], data: DataSet, is_labelled: bool = True) -> CLScenario:
     datasets = {
         stream: [
-            ExamplesDataset.of(replace(task[stream], task=label))
+            ExamplesDataset.of(replace(task[stream], task=label if is_labelled else 0))
             for label, task in enumerate(tasks)
         ]
         for stream in tasks[0]
