@@ -83,7 +83,9 @@ def labelled_features(
     strategy: SupervisedTemplate, datasets: list[Any], name: str
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield chunks of features and labels on the CPU, without augmentation and in a fixed order."""
-    head, features, labels = {name: head_named(strategy.model, name)}, [], []
+    head = {name: head_named(strategy.model, name)}
+    features: list[Tensor] = []
+    labels: list[Tensor] = []
 
     def chunk() -> tuple[Tensor, Tensor]:
         joined = torch.cat(features).cpu(), torch.cat(labels).cpu().long()

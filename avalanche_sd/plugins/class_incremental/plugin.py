@@ -256,7 +256,7 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         try:
             chunks: Any = features.labelled_features(strategy, datasets, self._head)
             chunks = chunks if self._before is None else list(chunks)
-            parts = (ClassStatistics.of(*each, self.settings.name == "lda") for each in chunks)
+            parts = (ClassStatistics.of(x, y, self.settings.name == "lda") for x, y in chunks)
             new, old = reduce(ClassStatistics.merged, parts), self._finished
         finally:
             strategy.experience = present
