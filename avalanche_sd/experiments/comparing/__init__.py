@@ -37,7 +37,7 @@ def compare(request: Request, data: Path | None, out: Path | None, resources: Re
         Job(name, config, RunFolder(out / name, config), data)
         for name, config in plan(request).items()
     ]
-    digests: dict[str, str] = {}
+    digests: dict[str, tuple[str, str]] = {}
     pending = [job for job in jobs if not finished_results(job.config, job.folder, data, digests)]
     if resources.slurm is None:
         devices = machine.choose_devices(resources.devices)

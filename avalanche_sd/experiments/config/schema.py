@@ -16,9 +16,11 @@ from avalanche_sd.experiments.config.imports import is_import_path
 from avalanche_sd.experiments.config.method_configs import (
     Imported,
     MethodConfig,
+    as_section,
     imported_method_config,
     method_configs,
 )
+from avalanche_sd.utils.classifier_settings import ClassifierSettings, Scenario
 from avalanche_sd.utils.lr_schedule import LearningRate, Schedule
 from avalanche_sd.utils.settings import (
     Count,
@@ -41,7 +43,7 @@ class Facts(NamedTuple):
     """What building a model needs to know about a benchmark."""
 
     shape: tuple[int, ...]
-    #: The number of classes in each task.
+    #: The number of classes in each task, or in all if the benchmark is class-incremental.
     classes: int
     tasks: int
 
@@ -62,6 +64,7 @@ class BenchmarkConfig(Settings):
     first_tasks: Count | None = None
     validation: Annotated[Real, Field(ge=0, lt=1)] = 0.1
     augment: bool = False
+    scenario: Scenario = "task-incremental"
 
     @property
     def facts(self) -> Facts | None:
@@ -69,7 +72,8 @@ class BenchmarkConfig(Settings):
         if self.name not in BENCHMARKS:
             return None
         shape, classes = BENCHMARKS[self.name]
-        return Facts(shape, max(1, classes // self.tasks) if classes else 10, self.tasks)
+        heads = self.tasks if self.scenario == "task-incremental" else 1
+        return Facts(shape, max(1, classes // heads) if classes else 10, self.tasks)
 
 
 class FoldersConfig(BenchmarkConfig):
@@ -111,7 +115,7 @@ class ReducedResNetConfig(TaskNormConfig, ResNetConfig):
 
 
 class TrainConfig(Schedule):
-    epochs: Count
+    epochs: Annotated[Integer, Field(ge=0)]
     optimizer: Literal["sgd", "adam"] = "sgd"
     lr: LearningRate
     head_lr: LearningRate | None = None
@@ -167,14 +171,24 @@ class Config(Settings):
         SerializeAsAny[MethodConfig], _by_name(method_configs, imported_method_config)
     ]
     plugins: tuple[Imported, ...] = ()
+    #: It applies only if the benchmark is class-incremental, and then to every method.
+    classifier: Annotated[ClassifierSettings | None, BeforeValidator(as_section)] = (
+        ClassifierSettings()
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _migrate(cls, document: dict[str, Any]) -> dict[str, Any]:
-        """Version 1 knew only batch statistics. Every config that a run stores has its version."""
+        """Version 1 knew only batch statistics, and no classifier. Stored configs have versions."""
         model, is_first = document.get("model"), document.get("version") in (1, "1")
+        benchmark = section if isinstance(section := document.get("benchmark"), dict) else {}
         if isinstance(model, dict) and model.get("name") in TASK_NORM_MODELS:
-            document = document | {"model": {"batch_statistics": is_first} | model}
+            model = {"batch_statistics": is_first} | model
+            if benchmark.get("scenario") == "class-incremental":
+                model["batch_statistics"] = False  # a test batch would give its task away
+            document = document | {"model": model}
+        if is_first and is_import_path(str(benchmark.get("name"))):
+            document = {"classifier": None} | document
         return document | {"version": VERSION} if is_first else document
 
     @field_validator("version")
@@ -200,6 +214,7 @@ class Config(Settings):
                     raise InputError(
                         f"{key}: should be at least 2, for {self.model.name}'s BatchNorm."
                     )
+        _check_scenario(self)
         tasks = self.benchmark.first_tasks or getattr(self.benchmark, "tasks", 0)
         if self.method.name == "cumulative" and self.train.batch_size < tasks:
             raise InputError(
@@ -207,6 +222,27 @@ class Config(Settings):
                 f"least {tasks}."
             )
         return self
+
+
+def _check_scenario(config: Config) -> None:
+    scenario = getattr(config.benchmark, "scenario", None)  # an imported one's is in its data
+    if not config.train.epochs and (scenario == "task-incremental" or not config.classifier):
+        raise InputError(
+            "train.epochs: should be greater than or equal to 1, unless a class-incremental run "
+            "predicts by its classifier (got 0)."
+        )
+    if scenario != "class-incremental":
+        return
+    if config.benchmark.name in BENCHMARKS and BENCHMARKS[config.benchmark.name][1] is None:
+        raise InputError(
+            f"benchmark.scenario: every task of {config.benchmark.name} has the same classes, so "
+            "it cannot be class-incremental. Choose a benchmark that splits its classes."
+        )
+    if config.method.name == "trgp":
+        raise InputError(
+            "method.name: trgp needs task labels, which a class-incremental benchmark lacks. Use "
+            "gpm or sgp."
+        )
 
 
 def _check_benchmark(benchmark: BenchmarkConfig, model: str, train: TrainConfig) -> None:

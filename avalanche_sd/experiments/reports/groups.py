@@ -67,11 +67,15 @@ def benchmarks_in(files: Iterable[Path], base: str | None = None) -> list[Benchm
     for file in files:
         with atomic_files.reading(file, _MOVE_IT):
             result = Result(**read_results(file))
-            settings = settings_of(result.config)
+            is_class_incremental = result.scenario == "class-incremental"
+            # Elsewhere the section has no effect, so it must not tell runs apart.
+            classifier = result.classifier if is_class_incremental else True
+            settings = settings_of(result.config | {"classifier": classifier})
             names = (settings[f"{section}.name"] for section in ("benchmark", "model"))
             name, model = (short_name(each) for each in names)
         tasks = len(result.accuracy_matrix)
         title = f"{name}, {tasks} task{'s' * (tasks > 1)}, {model}"
+        title += ", class-incremental" * is_class_incremental
         groups, key = found[title, result.data_digest], json.dumps(settings, sort_keys=True)
         group = groups.setdefault(key, Group(result.method, settings))
         if group.by_seed.setdefault(result.seed, result).accuracy_matrix != result.accuracy_matrix:
@@ -170,8 +174,8 @@ def _base(group: Group, groups: Sequence[Group], chosen: str | None) -> Group | 
 
 
 def _defines_data_or_model(key: str) -> bool:
-    """Return whether a key concerns the data or the network, which compared runs must share."""
-    return key.startswith(("benchmark.", "model."))
+    """Return whether a key concerns the data, the network or the classifier, which must match."""
+    return key.startswith(("benchmark.", "model.", "classifier"))
 
 
 def _is_alike(first: Group, second: Group) -> bool:

@@ -25,6 +25,8 @@ class Result(BaseModel):
     config: dict[str, Any]
     data: dict[str, Any]
     seconds: list[float]
+    scenario: str | None = None
+    classifier: dict[str, Any] | None = None
     epochs: list[int] = []
     machine: dict[str, Any] = {}
     dimensions: list[dict[str, dict[str, float]]] = []
@@ -65,6 +67,12 @@ class Result(BaseModel):
     @property
     def incremental_accuracy(self) -> float:
         return fmean(self.curve)
+
+
+def classifier_title(settings: dict[str, Any] | None) -> str:
+    """Return what a class-incremental run predicts by, given its entry ``classifier``."""
+    name = str((settings or {}).get("name", "its head"))
+    return {"lda": "LDA", "nearest-mean": "nearest mean"}.get(name, name)
 
 
 def title_of(method: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from avalanche_sd.experiments.reports.result import RECONSTRUCTION, title_of
+from avalanche_sd.experiments.reports.result import RECONSTRUCTION, classifier_title, title_of
 from avalanche_sd.utils.variant import Variant
 
 
@@ -15,6 +15,11 @@ def summarise(results: Sequence[dict[str, Any]]) -> str:
             f"{sum(result['seconds']):>10.1f}"
         )
     lines += ["", "ACC: final accuracy, mean over tasks. BWT: its change since each was learned."]
+    lines += dict.fromkeys(
+        f"Class-incremental: the model predicts by {classifier_title(result['classifier'])}."
+        for result in results
+        if result.get("scenario") == "class-incremental"
+    )
     if any(Variant.parse(result["method"]).decoupled for result in results):
         lines.append(RECONSTRUCTION)
     return "\n".join(lines)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from avalanche_sd.experiments.config.imports import short_name
 from avalanche_sd.experiments.reports.groups import Benchmark, Group
 from avalanche_sd.experiments.reports.published import published_for
-from avalanche_sd.experiments.reports.result import RECONSTRUCTION
+from avalanche_sd.experiments.reports.result import RECONSTRUCTION, classifier_title
 
 
 class Number(NamedTuple):
@@ -98,8 +98,10 @@ def _row(group: Group) -> dict[str, Cell]:
     base_label = base.label if base else ""
     if 0 < len(gains) < len(results):
         base_label += f", {len(gains)} of the seeds"
+    has_classifier = results[0].classifier or results[0].scenario == "class-incremental"
     return {
         "Method": group.label,
+        "Classifier": classifier_title(results[0].classifier) if has_classifier else "",
         "Seeds": Number(len(results), style=".0f"),
         "Old data": {True: "stored", False: "no", None: "unknown"}[results[0].stores_old_data],
         "ACC": Number.of(each.acc for each in results),

@@ -56,7 +56,7 @@ def build_benchmark(config: Config, data: Path | None) -> CLScenario:
         return streams.permuted_digits(section.tasks, **arguments)
     if section.name == "pmnist":
         return streams.permuted_mnist(section.tasks, data=data, **arguments)
-    arguments |= {"data": data, "augment": section.augment}
+    arguments |= {"data": data, "augment": section.augment, "scenario": section.scenario}
     if isinstance(section, FoldersConfig):
         if data is None:
             raise InputError("The benchmark 'folders' needs your images. Pass them with --data.")
@@ -79,11 +79,16 @@ def build_model(config: Config, facts: Facts) -> nn.Module:
     if isinstance(section, MLPConfig):
         return MLP(prod(shape), classes, section.hidden)
     options = section.model_dump(exclude={"name"}, exclude_none=True)
+    tasks = 1 if _has_one_head(config) else tasks
     if section.name == "alexnet":
         return AlexNet(tasks, classes, **options)
     if section.name == "reduced-resnet18":
         return ReducedResNet18(tasks, classes, size=shape[-1], **options)
     return PreActResNet18(tasks, classes, **options)
+
+
+def _has_one_head(config: Config) -> bool:
+    return getattr(config.benchmark, "scenario", None) == "class-incremental"
 
 
 def build_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
@@ -137,7 +142,8 @@ def with_heads_frozen(method: Method, config: Config, model: nn.Module) -> Metho
     A frozen head needs no basis, so the state stops growing with the number of tasks.
     """
     is_ours = not (config.plugins or isinstance(config.benchmark, ImportedBenchmark))
-    if method.include is not None or not (is_ours and isinstance(model, MultiHeadNetwork)):
+    has_heads = isinstance(model, MultiHeadNetwork) and not _has_one_head(config)
+    if method.include is not None or not (is_ours and has_heads):
         return method
     heads = head_prefixes(model)
     backbone = [name for name in find_layers(model) if not name.startswith(heads)]

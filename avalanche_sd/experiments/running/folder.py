@@ -105,6 +105,15 @@ class RunFolder:
                 "Pass the same --data, or choose another --out."
             )
 
+    def check_same_classifier(self, scenario: str) -> None:
+        """Refuse to take a run from before there was a classifier for one that has it."""
+        has_classifier = scenario == "class-incremental" and self._config["classifier"]
+        if has_classifier and predates_classifier(self.path):
+            raise InputError(
+                f"The run in {self.path} is class-incremental, and began before such runs got a "
+                "classifier. Add classifier=false to go on with it, or choose another --out."
+            )
+
     def _check_owner(self) -> None:
         if not self.config_file.exists():
             written = (
@@ -121,6 +130,8 @@ class RunFolder:
             return
         # Validating fills in the defaults of keys that were added since this run was saved.
         stored = Config(**documents.read(self.config_file)).model_dump(mode="json")
+        if predates_classifier(self.path):  # only the data tells whether that matters
+            stored["classifier"] = self._config["classifier"]
         earlier, now = _by_key(stored), _by_key(self._config)
         # A run from before digests were stored cannot be told from one of the present code.
         differing = [
@@ -143,6 +154,11 @@ class RunFolder:
                 f"{self.path} holds a run with another config: {abridge(changes)}. "
                 "Choose another --out, or repeat that run's settings to resume it."
             )
+
+
+def predates_classifier(folder: Path) -> bool:
+    file = folder / "run.yaml"
+    return file.exists() and "classifier" not in documents.read(file)
 
 
 def _by_key(config: dict[str, Any]) -> dict[str, Any]:

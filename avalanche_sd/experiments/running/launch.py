@@ -18,7 +18,7 @@ from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.config.user_methods import resolve_config
 from avalanche_sd.experiments.reports.summary import summarise
 from avalanche_sd.experiments.running import machine, torchrun
-from avalanche_sd.experiments.running.folder import RunFolder
+from avalanche_sd.experiments.running.folder import RunFolder, predates_classifier
 from avalanche_sd.utils.distributed import Peers
 
 DEMONSTRATION = ("digits/naive", "digits/gpm", "digits/gpm-sd")
@@ -72,28 +72,37 @@ def _default_folder(name: str, config: Config) -> Path:
         return parent / f"seed{config.seed}-{hashlib.sha256(settings.encode()).hexdigest()[:6]}"
 
     # Format 1 stored no digest of the user's code, so its folders are named without one.
-    no_code = {key: {"code"} for key in ("benchmark", "model", "method")}
-    format_1 = named(no_code | {"plugins": {"__all__": {"code"}}})
+    no_code: dict[str, Any] = {key: {"code"} for key in ("benchmark", "model", "method")}
+    no_code |= {"plugins": {"__all__": {"code"}}}
+    if config.classifier is None and predates_classifier(
+        earlier := named(no_code | {"classifier": True})
+    ):
+        return earlier
+    format_1 = named(no_code)
     return format_1 if format_1.exists() else named({})
 
 
 def finished_results(
-    config: Config, folder: RunFolder, data: Path | None, digests: dict[str, str]
+    config: Config, folder: RunFolder, data: Path | None, digests: dict[str, tuple[str, str]]
 ) -> dict[str, Any] | None:
     """Return the results of a finished run, unless ``data`` is not what it was trained on.
 
-    ``digests`` keeps those of the benchmarks that have been read, for further calls.
+    ``digests`` keeps the digest and scenario of each benchmark that was read, for further calls.
     """
     results = folder.load_results()
     is_own = isinstance(config.benchmark, Imported)  # it may find its files without --data
     if results is not None and (data or is_own) and config.benchmark.name != "digits":
         from avalanche_sd.experiments.running.catalog import build_benchmark  # slow to import
+        from avalanche_sd.experiments.running.classifying import scenario_in
 
         # A user's benchmark may depend on the seed.
         key = repr([config.benchmark, is_own and config.seed])
         if key not in digests:
-            digests[key] = build_benchmark(config, data).source["sha256"]
-        folder.check_same_data(results["data"].get("sha256"), digests[key])
+            benchmark = build_benchmark(config, data)
+            digests[key] = benchmark.source["sha256"], scenario_in(config, benchmark)
+        digest, scenario = digests[key]
+        folder.check_same_data(results["data"].get("sha256"), digest)
+        folder.check_same_classifier(scenario)
     return results
 
 

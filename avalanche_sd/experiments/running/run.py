@@ -80,9 +80,11 @@ class Run:
 
     def _results(self) -> dict[str, Any]:
         setup, method = self._setup, self._config.method
-        state = setup.projector.state_dict() if setup.projector else None
+        state = [each.state_dict() for each in (setup.projector, setup.classifier) if each] or None
         return {
             "method": method.variant,
+            "scenario": setup.scenario,
+            "classifier": setup.classifier and setup.classifier.settings.model_dump(),
             "acc": setup.accuracy.acc,
             "bwt": setup.accuracy.bwt,
             "validation_acc": self._validation_acc(),
@@ -128,6 +130,12 @@ class Run:
             "facts": tuple(setup.facts),
             "model": self._strategy.model.state_dict(),
             "projector": setup.projector.state_dict() if setup.projector else None,
+            "scenario": setup.scenario,
+            "classifier": setup.classifier
+            and {
+                "settings": setup.classifier.settings.model_dump(),
+                "state": setup.classifier.state_dict(),
+            },
             "baseline": setup.baseline.state_dict() if setup.baseline else None,
             "steps": self._strategy.clock.train_iterations,
             "accuracy_matrix": setup.accuracy.result(),
@@ -160,6 +168,7 @@ class Run:
         """Restore the last finished task. Return the state of the next one's last epoch, if any."""
         peers, folder = self._peers, self._folder
         with peers.fail_together():
+            folder.check_same_classifier(self._setup.scenario)
             stored = None if peers.rank else (folder.load_checkpoint(), folder.load_epoch())
         checkpoint, epoch = peers.broadcast(0, stored)
         if checkpoint is not None and not self._can_resume():
@@ -189,6 +198,9 @@ class Run:
             setup.projector.load_state_dict(checkpoint["projector"])
         if setup.baseline:
             setup.baseline.restore(checkpoint["baseline"], strategy, self._endings(done))
+        if setup.classifier:  # last, since LwF's copy of the model must give the head's logits
+            setup.classifier.load_state_dict(checkpoint["classifier"]["state"])
+            setup.classifier.bind(strategy)
         strategy.clock.train_iterations = checkpoint["steps"]
         strategy.clock.train_exp_counter = done
         setup.accuracy.restore(checkpoint["accuracy_matrix"])

@@ -10,7 +10,7 @@ from avalanche.training.plugins import EvaluationPlugin
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config.method_configs import Imported
 from avalanche_sd.experiments.config.schema import Config, Facts
-from avalanche_sd.experiments.running import catalog, online, sizing, torchrun
+from avalanche_sd.experiments.running import catalog, classifying, online, sizing, torchrun
 from avalanche_sd.experiments.running.baselines import baseline_of
 from avalanche_sd.experiments.running.calibration import Calibration
 from avalanche_sd.metrics import AccuracyMatrix, SubspaceDimensions, TrustRegions
@@ -65,6 +65,8 @@ class Setup:
         if config.benchmark.facts is None or isinstance(config.model, Imported):
             catalog.try_out(self.strategy, self.benchmark)
         self.strategy.plugins[:0] = catalog.build_plugins(config, self.benchmark)
+        self.scenario = classifying.scenario_in(config, self.benchmark)
+        self.classifier = classifying.add_classifier(config, self.scenario, self.strategy)
         model = unwrapped(self.strategy.model)
         if type(model) is AlexNet and model.batch_statistics:  # after the best weights are restored
             self.strategy.plugins.append(Calibration(model))

@@ -17,25 +17,35 @@ from avalanche_sd.experiments.config.imports import is_import_path, short_name, 
 from avalanche_sd.experiments.config.method_configs import Imported, ProjectionConfig
 from avalanche_sd.experiments.config.schema import Config, Facts
 from avalanche_sd.experiments.config.user_methods import build_extension, build_method
-from avalanche_sd.experiments.running import catalog
+from avalanche_sd.experiments.running import catalog, classifying
 from avalanche_sd.experiments.running.folder import RunFolder
 from avalanche_sd.methods import METHODS, Extension, Method
 from avalanche_sd.methods.decoupling import SpaceDecoupling
 from avalanche_sd.models.normalised import TaskNormNetwork
 from avalanche_sd.projector import Projector
+from avalanche_sd.utils.classifier_settings import ClassifierSettings
 from avalanche_sd.utils.variant import Variant
 
 
 class TrainedModel(nn.Module):
-    """A run's model. Call it with inputs as the benchmark gives them, and their task's number."""
+    """A run's model. Call it with inputs as the benchmark gives them, and their task's number.
 
-    def __init__(self, model: nn.Module, projector: Projector | None, tasks: int) -> None:
+    A run without task labels, such as a class-incremental one, needs no number and ignores it.
+    """
+
+    def __init__(
+        self, model: nn.Module, projector: Projector | None, tasks: int, has_labels: bool = True
+    ) -> None:
         super().__init__()
         self.model, self.projector, self.tasks = model, projector, tasks
+        self._has_labels = has_labels
 
-    def forward(self, inputs: Tensor, task: int) -> Tensor:
-        if task not in range(self.tasks):
+    def forward(self, inputs: Tensor, task: int | None = None) -> Tensor:
+        if task is None and self._has_labels:
+            raise InputError("The run trained with task labels. Pass the inputs' task as task=.")
+        if task is not None and task not in range(self.tasks):
             raise InputError(f"The run trained tasks 0 to {self.tasks - 1}, not {task}.")
+        task = task if task is not None and self._has_labels else 0
         if len(inputs) == 1 and uses_batch_statistics(self.model):
             raise InputError(
                 "This model normalises by each batch's own statistics, so it cannot classify one "
@@ -80,6 +90,10 @@ def load_run(
             if isinstance(model, TaskNormNetwork):
                 model.batch_statistics = False
         model.load_state_dict(checkpoint["model"])
+        if stored := checkpoint.get("classifier"):
+            classifier = classifying.build_classifier(ClassifierSettings(**stored["settings"]))
+            classifier.load_state_dict(stored["state"])
+            classifier.attach(model)
         given = [each if isinstance(each, type) else type(each) for each in (method, *extensions)]
         projector = _projector(config, model, checkpoint["projector"], given)
         tasks = len(checkpoint["accuracy_matrix"])
@@ -88,7 +102,8 @@ def load_run(
             f"The checkpoint in {path} does not fit the model ({summary(error)}). Pass a model "
             "like the one that was trained."
         ) from error
-    return TrainedModel(model, projector, tasks).eval()
+    has_labels = checkpoint.get("scenario", "task-incremental") == "task-incremental"
+    return TrainedModel(model, projector, tasks, has_labels).eval()
 
 
 def _projector(

@@ -1,0 +1,49 @@
+"""Gives a class-incremental run its classifier, which is the same for every method."""
+
+from avalanche.benchmarks.scenarios import CLScenario
+from avalanche.training.templates import SupervisedTemplate
+
+from avalanche_sd.errors import InputError
+from avalanche_sd.experiments.config.schema import BenchmarkConfig, Config
+from avalanche_sd.models.normalised import TaskNormNetwork
+from avalanche_sd.plugins.class_incremental.features import head_named
+from avalanche_sd.plugins.class_incremental.plugin import ClassIncrementalPlugin, classifier_of
+from avalanche_sd.strategies import Projecting
+from avalanche_sd.streams.scenario import scenario_of
+from avalanche_sd.utils.classifier_settings import ClassifierSettings
+
+
+def scenario_in(config: Config, benchmark: CLScenario) -> str:
+    if isinstance(config.benchmark, BenchmarkConfig):
+        return config.benchmark.scenario
+    return scenario_of(benchmark.train_stream)
+
+
+def build_classifier(settings: ClassifierSettings) -> ClassIncrementalPlugin:
+    return ClassIncrementalPlugin(settings.name, **settings.model_dump(exclude={"name"}))
+
+
+def add_classifier(
+    config: Config, scenario: str, strategy: SupervisedTemplate
+) -> ClassIncrementalPlugin | None:
+    """Add the plugin if the run should have it, and return it. The user's own takes its place."""
+    if isinstance(strategy, Projecting):
+        strategy.class_incremental = False  # the config decides
+    plugin = classifier_of(strategy)
+    if plugin is None and scenario == "class-incremental" and config.classifier is not None:
+        plugin = build_classifier(config.classifier)
+        strategy.plugins.insert(strategy.plugins.index(strategy.evaluator), plugin)
+    if plugin is None:
+        if not config.train.epochs:
+            raise InputError(
+                f"train.epochs: should be at least 1, since the benchmark is {scenario}."
+            )
+        return None
+    if plugin.settings.head is not None:
+        head_named(strategy.model, plugin.settings.head)
+    if isinstance(strategy.model, TaskNormNetwork) and strategy.model.batch_statistics:
+        raise InputError(
+            "model.batch_statistics: a test batch would give its task away, which a "
+            "class-incremental run must not know. Set it false."
+        )
+    return plugin
