@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.errors import InputError, NumericalError
 from avalanche_sd.models.heads import head_prefixes
+from avalanche_sd.models.vit import PretrainedViT
 from avalanche_sd.streams.batches import Batches
 from avalanche_sd.streams.conversion import evaluation_examples
 from avalanche_sd.streams.examples import Examples
@@ -182,7 +183,8 @@ def parameter_groups(
 
     A learning rate that is not given is the optimizer's own. The heads get no weight decay.
     """
-    heads, norms = head_prefixes(model), norm_tensors(model)
+    heads = ("head.",) if isinstance(model, PretrainedViT) else head_prefixes(model)
+    norms = norm_tensors(model)
     groups: dict[str, dict[str, Any]] = {
         "backbone": {"params": []},
         "heads": {"params": [], "weight_decay": 0.0} | ({"lr": head_lr} if head_lr else {}),

@@ -23,6 +23,8 @@ from helpers import relative_change, weights
 
 BENCHMARKS = ["pmnist", "cifar100-10", "cifar100-20", "miniimagenet-20", "tinyimagenet-25"]
 BEST = {"cifar100-10/best": "trgp", "cifar100-10-short/best": "trgp-sd"}
+CONTROLS = ("frozen", "first-task")
+PRETRAINED = [name for name in presets() if "-vit" in name]
 
 
 def load(name, *overrides):
@@ -30,13 +32,14 @@ def load(name, *overrides):
 
 
 def method_of(name):
-    return BEST.get(name, name.partition("/")[2])
+    method = name.partition("/")[2]
+    return "naive" if method in CONTROLS else BEST.get(name, method)
 
 
 def one_for_each_method_and_network():
     """Return the presets to train. The others differ from one of these only in data and numbers."""
     pairs = {("adam-nscl", "preact-resnet18"): "tinyimagenet-25/adam-nscl"}  # to cover its data
-    for name in presets():
+    for name in (each for each in presets() if each not in PRETRAINED):  # see test_pretrained.py
         method, network = name.partition("/")[2], documents.load(name)["model"]["name"]
         # The tests of resuming train each baseline on the MLP. Here they get the per-task heads.
         if method == "naive" or method not in BASELINES or network == "alexnet":
@@ -110,8 +113,15 @@ def test_the_rules_give_nothing_but_presets(name):
 
 def test_every_benchmark_has_every_variant():
     benchmarks = ["digits", *BENCHMARKS, *(f"{name}-short" for name in BENCHMARKS)]
-    methods = [*BASELINES, "naive-adam", *METHODS, *(f"{name}-sd" for name in METHODS)]
-    assert set(presets()) == {f"{b}/{m}" for b in benchmarks for m in methods} | set(BEST)
+    methods = [
+        *BASELINES,
+        "naive-adam",
+        *(name + suffix for name in METHODS for suffix in ("", "-sd")),
+    ]
+    expected = {
+        f"{b}/{m}" for b in benchmarks for m in methods if b == "digits" or "inflora" not in m
+    }
+    assert set(presets()) - set(PRETRAINED) == expected | set(BEST) - set(PRETRAINED)
 
 
 @pytest.mark.parametrize("name", BEST)
@@ -156,7 +166,8 @@ def test_a_preset_trains_two_tasks(name, monkeypatch):
 @pytest.mark.parametrize("name", [name for name in presets() if Variant.parse(name).decoupled])
 def test_a_method_meets_its_baseline_on_the_same_data_and_network(name):
     benchmark, config = name.partition("/")[0], load(name)
-    naive = load(f"{benchmark}/naive{'-adam' * (config.train.optimizer == 'adam')}")
+    has_own = config.train.optimizer == "adam" and name not in PRETRAINED
+    naive = load(f"{benchmark}/naive{'-adam' * has_own}")
     for each in (config, load(Variant.parse(name).name)):
         assert (each.benchmark, each.model) == (naive.benchmark, naive.model)
         assert each.train.epochs == naive.train.epochs

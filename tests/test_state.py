@@ -1,4 +1,5 @@
 import copy
+from itertools import product
 
 import pytest
 import torch
@@ -6,7 +7,16 @@ from torch import nn
 from torch.optim import SGD
 
 from avalanche_sd import InputError, Projector, SpaceDecoupling
-from helpers import assert_equal_weights, random_task, small_mlp, through_a_file, train
+from avalanche_sd.methods import METHODS
+from avalanche_sd.utils.nested import tensors_in
+from helpers import (
+    assert_equal_weights,
+    decaying_rows,
+    random_task,
+    small_mlp,
+    through_a_file,
+    train,
+)
 
 
 @pytest.fixture
@@ -64,3 +74,19 @@ def test_a_state_that_does_not_fit_is_refused_and_nothing_is_lost(state, spoil, 
     with pytest.raises(InputError, match=message):
         projector.load_state_dict(state)
     assert torch.equal(projector.basis("0"), before)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.filterwarnings("ignore:These layers are full")
+def test_a_loaded_state_grows_bit_for_bit_as_the_original_does(method):
+    for size, rows in product((5, 37, 72), (4, 200)):
+        layer, tasks = nn.Linear(size, 2, bias=False), [decaying_rows(rows, size).float()] * 2
+        original, loaded = (Projector(layer, method, decoupling=SpaceDecoupling()) for _ in "ab")
+        original.remember(tasks[:1])
+        loaded.load_state_dict(through_a_file(original.state_dict()))
+        for projector in (original, loaded):
+            projector.remember([tasks[1] + 0.01 * tasks[1].roll(1, 1)])
+        memories = tensors_in(original._state.layers)
+        assert all(each.untyped_storage().nbytes() == each.nbytes for each in memories)
+        states = (projector.state_dict()["layers"] for projector in (original, loaded))
+        torch.testing.assert_close(*states, atol=0, rtol=0)

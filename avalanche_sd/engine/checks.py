@@ -17,6 +17,7 @@ def checked_memory(rule: Rule, memory: Memory, covariance: Covariance, at: Posit
     """Return ``rule.remember(...)`` as it would be after saving and loading, if it would load."""
     name = type(rule).__name__
     memory = in_float64(storable(rule.remember(memory, covariance, at), f"{name}.remember"))
+    memory = map_tensors(_compact, memory)
     if different := sorted(map(repr, memory.keys() ^ rule.empty(0).keys())):
         raise InputError(
             f"Only one of {name}.remember and {name}.empty returns {abridge(different)}. Give "
@@ -30,6 +31,11 @@ def checked_memory(rule: Rule, memory: Memory, covariance: Covariance, at: Posit
             f"have the type that {name}.empty gives it."
         )
     return memory
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """Copy a slice, as loading does. BLAS may round a product with it differently otherwise."""
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
 
 
 def checked_constraint(rule: Rule, memory: Memory) -> Constraint:

@@ -105,7 +105,7 @@ class Adapters(Extension):
         task.scratch["adapters"] = adapters = []
         for name in names:
             layer = task.layers[name]
-            constraints = task.constraints.get(name) or [None] * layer.groups
+            constraints: Any = task.constraints.get(name) or [None] * layer.groups
             down = torch.stack(list(map(method.down_projection, covariances[name], constraints)))
             zeros = torch.zeros(*layer.join([layer.weight]).shape[:2], method.adapter_rank)
             up = task.add_parameter(name, f"inflora_{layer.attributes[0]}", zeros)

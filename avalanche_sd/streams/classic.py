@@ -27,6 +27,7 @@ from avalanche_sd.streams.tasks import Normalisation, class_groups, permute_pixe
 from avalanche_sd.utils.classifier_settings import Scenario
 from avalanche_sd.utils.settings import Count, Real, Seed, Settings
 
+CIFAR = Normalisation((125.3, 123.0, 113.9), (63.0, 62.1, 66.7))
 IMAGENET = Normalisation((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 
 
@@ -55,9 +56,8 @@ def split_cifar100(
     _Arguments(tasks=tasks, validation=validation, seed=seed, scenario=scenario)
     order = range(cifar.CLASSES) if class_order is None else class_order
     groups = class_groups(order, tasks, "CIFAR-100", cifar.CLASSES)
-    normalisation = Normalisation((125.3, 123.0, 113.9), (63.0, 62.1, 66.7))
     images = cifar.CIFAR100.load(data)
-    return split_classes(images, groups, normalisation, validation, seed, augment, scenario)
+    return split_classes(images, groups, CIFAR, validation, seed, augment, scenario)
 
 
 def split_miniimagenet(

@@ -1,9 +1,9 @@
 """Two ways of making tasks from a data set: split its classes, or permute its pixels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -82,6 +82,26 @@ def split_classes(
     return _benchmark(tasks, data, is_labelled)
 
 
+def thinned(benchmark: CLScenario, per_class: Mapping[str, int | None]) -> CLScenario:
+    """Return one of our benchmarks with the first so many examples of each class, by stream."""
+
+    def first(examples: Examples, count: int | None) -> ExamplesDataset:
+        labels = examples.labels
+        own = [(labels == label).nonzero()[:count, 0] for label in labels.unique()]
+        rows = torch.cat(own).sort().values
+        return ExamplesDataset.of(
+            replace(examples, pixels=examples.pixels[rows], labels=labels[rows])
+        )
+
+    if not any(per_class.values()):
+        return benchmark
+    datasets = {
+        name: [first(each.dataset.examples, per_class[name]) for each in stream]
+        for name, stream in benchmark.streams.items()
+    }
+    return _assembled(datasets, benchmark.source)
+
+
 def permute_pixels(
     data: DataSet, count: int, normalisation: Normalisation, validation: float, seed: int
 ) -> CLScenario:
@@ -135,10 +155,14 @@ def _benchmark(tasks: list[Task], data: DataSet, is_labelled: bool = True) -> CL
         ]
         for stream in tasks[0]
     }
+    return _assembled(datasets, {"layout": data.layout, "sha256": data.fingerprint()})
+
+
+def _assembled(datasets: Mapping[str, Sequence[Any]], source: dict[str, str]) -> CLScenario:
     benchmark = with_task_labels(with_classes_timeline(benchmark_from_datasets(**datasets)))
     for stream in benchmark.streams.values():
         # Avalanche's own heads use the classes as an index, which fails if they are a set.
         for experience in stream:
             experience.classes_in_this_experience = sorted(experience.classes_in_this_experience)
-    benchmark.source = {"layout": data.layout, "sha256": data.fingerprint()}
+    benchmark.source = source
     return benchmark

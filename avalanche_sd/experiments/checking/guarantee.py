@@ -68,7 +68,9 @@ def trial(variant: Variant, device: torch.device, precision: Precision) -> Outco
     tasks = [
         (torch.randn(4, 16, 7, 7).to(device), torch.arange(4).to(device)) for _ in range(TASKS)
     ]
-    settings = settings_of(variant) | ({"threshold": 1.0} if is_exact else {})
+    settings = settings_of(variant)
+    if is_exact:
+        settings["threshold"] = 1.0
     projector = Projector(model, variant.name, **settings)
     optimizer = (torch.optim.Adam if uses_adam(variant) else torch.optim.SGD)(
         model.parameters(), 0.01

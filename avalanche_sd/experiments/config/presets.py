@@ -22,7 +22,7 @@ ROOT = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.par
 #: The baselines that are derived from ``naive``. ``method_configs`` has them, but imports torch.
 _BASELINES = ("ewc", "mas", "si", "lwf", "replay", "agem", "gem", "cumulative")
 #: The presets that are not named after a projection method, and so get no ``-sd`` variant.
-_WITHOUT_SD = {"naive", "naive-adam", "best", *_BASELINES}
+_WITHOUT_SD = {"naive", "naive-adam", "best", "frozen", "first-task", *_BASELINES}
 
 
 def presets() -> list[str]:

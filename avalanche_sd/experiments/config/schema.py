@@ -58,6 +58,14 @@ BENCHMARKS: dict[str, tuple[tuple[int, ...], int | None]] = {
 }
 
 
+class PerClass(Settings):
+    """The most examples of each class that a stream keeps. ``None`` keeps all."""
+
+    train: Count | None = None
+    valid: Count | None = None
+    test: Count | None = None
+
+
 class BenchmarkConfig(Settings):
     name: str
     tasks: Count
@@ -65,6 +73,7 @@ class BenchmarkConfig(Settings):
     validation: Annotated[Real, Field(ge=0, lt=1)] = 0.1
     augment: bool = False
     scenario: Scenario = "task-incremental"
+    per_class: PerClass = PerClass()
 
     @property
     def facts(self) -> Facts | None:
@@ -114,8 +123,20 @@ class ReducedResNetConfig(TaskNormConfig, ResNetConfig):
     pass
 
 
+class ViTConfig(ModelConfig):
+    architecture: str = "vit_base_patch16_224.augreg_in21k"
+    size: Count = 224
+    pretrained: bool = True
+    trained_blocks: Count | None = None
+    trained_layers: tuple[Literal["qkv", "proj", "fc1", "fc2"], ...] | None = None
+    normalise: bool = True
+    crop: bool = False
+
+
 class TrainConfig(Schedule):
     epochs: Annotated[Integer, Field(ge=0)]
+    #: If set, the epochs of each task after the first.
+    later_epochs: Annotated[Integer, Field(ge=0)] | None = None
     optimizer: Literal["sgd", "adam"] = "sgd"
     lr: LearningRate
     head_lr: LearningRate | None = None
@@ -131,7 +152,7 @@ def _benchmarks() -> dict[str, type[Settings]]:
 
 def _models() -> dict[str, type[Settings]]:
     resnets = {"reduced-resnet18": ReducedResNetConfig, "preact-resnet18": ResNetConfig}
-    return {"mlp": MLPConfig, "alexnet": TaskNormConfig, **resnets}
+    return {"mlp": MLPConfig, "alexnet": TaskNormConfig, **resnets, "vit": ViTConfig}
 
 
 def _by_name(
@@ -226,10 +247,17 @@ class Config(Settings):
 
 def _check_scenario(config: Config) -> None:
     scenario = getattr(config.benchmark, "scenario", None)  # an imported one's is in its data
-    if not config.train.epochs and (scenario == "task-incremental" or not config.classifier):
+    for key in ("epochs", "later_epochs"):
+        needs_training = scenario == "task-incremental" or not config.classifier
+        if getattr(config.train, key) == 0 and needs_training:
+            raise InputError(
+                f"train.{key}: should be greater than or equal to 1, unless a class-incremental "
+                "run predicts by its classifier (got 0)."
+            )
+    if config.model.name == "vit" and scenario != "class-incremental":
         raise InputError(
-            "train.epochs: should be greater than or equal to 1, unless a class-incremental run "
-            "predicts by its classifier (got 0)."
+            "model.name: vit has one head for all classes. Use it on one of our split benchmarks, "
+            "with benchmark.scenario=class-incremental."
         )
     if scenario != "class-incremental":
         return

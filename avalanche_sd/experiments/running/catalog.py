@@ -20,11 +20,13 @@ from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config import imports
 from avalanche_sd.experiments.config.method_configs import BASELINES, Imported, ProjectionConfig
 from avalanche_sd.experiments.config.schema import (
+    BenchmarkConfig,
     Config,
     Facts,
     FoldersConfig,
     ImportedBenchmark,
     MLPConfig,
+    ViTConfig,
 )
 from avalanche_sd.experiments.config.user_methods import build_extension, build_method
 from avalanche_sd.experiments.running import online, torchrun
@@ -34,9 +36,12 @@ from avalanche_sd.methods import Method
 from avalanche_sd.methods.registry import make_method
 from avalanche_sd.models import MLP, AlexNet, PreActResNet18, ReducedResNet18
 from avalanche_sd.models.heads import MultiHeadNetwork, head_prefixes
+from avalanche_sd.models.vit import PretrainedViT
 from avalanche_sd.plugins import DistributedPlugin, ProjectionPlugin
 from avalanche_sd.protocol import TrainingProtocol, parameter_groups
+from avalanche_sd.streams.classic import CIFAR, IMAGENET
 from avalanche_sd.streams.fingerprint import fingerprint
+from avalanche_sd.streams.tasks import thinned
 from avalanche_sd.utils.eval_mode import evaluating
 from avalanche_sd.utils.lr_schedule import Schedule
 
@@ -51,6 +56,10 @@ def build_benchmark(config: Config, data: Path | None) -> CLScenario:
     section = config.benchmark
     if isinstance(section, ImportedBenchmark):
         return _imported_benchmark(config, section, data)
+    return thinned(_own_benchmark(config, section, data), section.per_class.model_dump())
+
+
+def _own_benchmark(config: Config, section: BenchmarkConfig, data: Path | None) -> CLScenario:
     arguments: dict[str, Any] = {"validation": section.validation, "seed": config.seed}
     if section.name == "digits":
         return streams.permuted_digits(section.tasks, **arguments)
@@ -70,8 +79,11 @@ def facts_of(benchmark: CLScenario) -> Facts:
     return Facts(tuple(datasets[0].eval()[0][0].shape), classes, len(datasets))
 
 
-def build_model(config: Config, facts: Facts) -> nn.Module:
-    """Build the model on the CPU, with weights that follow from the seed."""
+def build_model(config: Config, facts: Facts, fetch: bool = True) -> nn.Module:
+    """Build the model on the CPU, with weights that follow from the seed.
+
+    Without ``fetch``, pretrained weights are left out, for a caller that needs none or has its own.
+    """
     section, (shape, classes, tasks) = config.model, facts
     torch.default_generator.manual_seed(config.seed)  # `load_run` must not reseed the user's GPUs
     if isinstance(section, Imported):
@@ -79,6 +91,10 @@ def build_model(config: Config, facts: Facts) -> nn.Module:
     if isinstance(section, MLPConfig):
         return MLP(prod(shape), classes, section.hidden)
     options = section.model_dump(exclude={"name"}, exclude_none=True)
+    if isinstance(section, ViTConfig):
+        given = CIFAR if config.benchmark.name == "cifar100" else IMAGENET
+        options["pretrained"] &= fetch
+        return PretrainedViT(classes, given, **options)
     tasks = 1 if _has_one_head(config) else tasks
     if section.name == "alexnet":
         return AlexNet(tasks, classes, **options)

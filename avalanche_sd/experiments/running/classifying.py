@@ -34,7 +34,7 @@ def add_classifier(
         plugin = build_classifier(config.classifier)
         strategy.plugins.insert(strategy.plugins.index(strategy.evaluator), plugin)
     if plugin is None:
-        if not config.train.epochs:
+        if 0 in (config.train.epochs, config.train.later_epochs):
             raise InputError(
                 f"train.epochs: should be at least 1, since the benchmark is {scenario}."
             )

@@ -78,7 +78,7 @@ class Footprint:
     def _meta_model(self) -> nn.Module:
         try:
             with torch.device("meta"):
-                return catalog.build_model(self._config, self._facts)
+                return catalog.build_model(self._config, self._facts, fetch=False)
         except (RuntimeError, TypeError, OverflowError) as error:
             if "overflow" not in str(error).lower():
                 raise

@@ -86,7 +86,7 @@ def load_run(
         if model is None:
             with torch.random.fork_rng(devices=[]):
                 facts = config.benchmark.facts or Facts(*checkpoint["facts"])
-                model = catalog.build_model(config, facts)
+                model = catalog.build_model(config, facts, fetch=False)
             if isinstance(model, TaskNormNetwork):
                 model.batch_statistics = False
         model.load_state_dict(checkpoint["model"])
