@@ -21,17 +21,16 @@ from avalanche_sd.engine.batches.runner import (
 from avalanche_sd.engine.batches.sampling import Indexed, TaskData, has_sequence_first_layers
 from avalanche_sd.engine.checks import checked_constraint
 from avalanche_sd.engine.enforcement import unattached
-from avalanche_sd.engine.enforcement.drift import DriftDetector
-from avalanche_sd.engine.enforcement.inputs import InputCopies
-from avalanche_sd.engine.enforcement.optimizers import innermost, restart_lbfgs
-from avalanche_sd.engine.enforcement.step_hooks import StepEvents, StepHooks
+from avalanche_sd.engine.enforcement.optimizers import innermost
+from avalanche_sd.engine.enforcement.protection import Protected, Protection
+from avalanche_sd.engine.enforcement.step_hooks import StepEvents
 from avalanche_sd.engine.extension_set import ExtensionSet
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.engine.layers.support import check_initialised, check_precision, check_supported
 from avalanche_sd.engine.new_adapters import with_new_adapters
 from avalanche_sd.engine.overview import Overview, dimensions
 from avalanche_sd.engine.remember import remembered
-from avalanche_sd.engine.selection import check_coverage, exempt, included
+from avalanche_sd.engine.selection import check_coverage, included
 from avalanche_sd.engine.state import State
 from avalanche_sd.errors import InputError, NumericalError, ProjectionWarning, suggest
 from avalanche_sd.maths.constraint import Constraint
@@ -45,7 +44,7 @@ from avalanche_sd.methods.registry import (
     name_of,
 )
 from avalanche_sd.utils.distributed import Peers
-from avalanche_sd.utils.module_tree import names_by_id, tensors_of, unwrapped
+from avalanche_sd.utils.module_tree import tensors_of, unwrapped
 from avalanche_sd.utils.settings import Seed, Settings
 from avalanche_sd.utils.variant import Variant
 
@@ -113,9 +112,7 @@ class Projector:
         self._state = State()
         self._constraints: Constraints = {}
         self._extensions = ExtensionSet(self._method, make_extensions(extensions))
-        self._hooks: StepHooks | None = None
-        self._drift = DriftDetector()
-        self._input_copies = InputCopies()
+        self._protection = Protection()
         self._warnings_given: set[str] = set()
         self._model: nn.Module | None = None
         if model is not None:
@@ -163,16 +160,11 @@ class Projector:
         self._prepare()
         outer, optimizer = optimizer, innermost(optimizer, self.model)
         self._warn(self._overview(self._state, self._constraints))
-        if self._hooks is None:
-            self._drift.check()
-            events = StepEvents(
-                self._adopt_adapters, self._extensions.end_step, self._complete_step
-            )
-            self._hooks = StepHooks(self.model, self._drift, events)
-        self._hooks.attach(optimizer, outer)
+        events = StepEvents(self._adopt_adapters, self._extensions.end_step, self._complete_step)
+        self._protection.attach(self.model, optimizer, outer, events)
         self._watch()
-        self._extensions.added.join(self._optimizers())
-        self._enforce()
+        self._extensions.added.join(self._protection.optimizers)
+        self._protection.enforce(self._protected())
 
     @_outside_inference_mode
     def begin_task(
@@ -197,7 +189,7 @@ class Projector:
         self._adopt_adapters()
         runner = self.runner(forward, criterion)
         with self._algebra():
-            self._extensions.begin_task(label, runner, data, self._optimizers())
+            self._extensions.begin_task(label, runner, data, self._protection.optimizers)
 
     def task(
         self,
@@ -243,7 +235,7 @@ class Projector:
         directions. A soft constraint must act only once, so it waits for the step, unless you
         promise with ``final`` that nothing will edit the gradients any more.
         """
-        hooks = self._attached()
+        hooks = self._protection.hooks
         if optimizer not in hooks.optimizers:
             optimizer = innermost(optimizer, self.model)
         hooks.project_gradients(optimizer, final)
@@ -268,20 +260,21 @@ class Projector:
 
         def train_again(projected: bool) -> None:
             assert train is not None
-            constraints, held = self._enforced()
-            self._attached().enforce(constraints if projected else {}, held)
+            constraints, held = self._protected()
+            self._protection.hooks.enforce(constraints if projected else {}, held)
             try:
                 train()
             finally:
                 self._extensions.abandon_step()
-                self._enforce()
+                self._protection.enforce(self._protected())
 
         if not self._extensions.with_hook("end_task"):
             return
         label, data = self._current_label(task), self._data(batches)
         self._prepare()
-        self._drift.check()
-        self._drift.mark(self.model, {}, ())  # here protected weights may change on purpose
+        self._protection.drift.check()
+        # Here the extensions may change protected weights on purpose.
+        self._protection.drift.mark(self.model, {}, ())
         try:
             runner = self.runner(forward, criterion)
             self._extensions.end_task(label, runner, data, train_again if train else None)
@@ -316,7 +309,7 @@ class Projector:
         self._prepare()
         check_initialised(model)
         extensions.check_ended(label)
-        self._drift.check()
+        self._protection.drift.check()
         self._adopt_adapters(refuse=False)
 
         runner = replace(self.runner(forward, criterion), mask=mask)
@@ -335,26 +328,16 @@ class Projector:
         stored = extensions.remember(label, runner, data)
         self._commit(replace(state, labels=(*state.labels, label), stored=stored), ending=[label])
         self._mark()
-        if self._hooks is not None:
-            self._hooks.mark_wrappers_stale()
-        for optimizer in self._optimizers():
-            restart_lbfgs(optimizer)  # its history points into directions that are now protected
-            if self._method.restarts_optimizer:
-                optimizer.state.clear()
+        self._protection.outdate_optimizers(self._method.restarts_optimizer)
 
     def detach(self) -> None:
         """Take all hooks off the model and the optimizers. What was remembered stays."""
         self._extensions.detach()
-        self._input_copies.stop()
-        self._drift.stop_expecting_weights()
         if self._model is not None:
             unattached.unwatch(self._model, self._attach_unattached)
-        for optimizer in self._optimizers():
+        for optimizer in self._protection.optimizers:
             self._extensions.added.leave(optimizer)
-        if self._hooks is not None:
-            self._hooks.remove()
-            self._hooks = None
-            self._drift.check()
+        self._protection.detach()
 
     # Inspecting and storing
 
@@ -460,18 +443,17 @@ class Projector:
 
     def before_backward(self, optimizer: Optimizer, loss: Tensor) -> None:
         """Take the fast path of ``step``. Nothing may touch the gradients until the step."""
-        hooks = self._attached()
+        hooks = self._protection.hooks
         if optimizer in hooks.optimizers:  # a wrapper may edit the gradients
             hooks.expect_backward(optimizer, loss)
 
     def discard_rounding_residuals(self) -> None:
         """Drop the rounding error that steps carry over, which a resumed run would not have."""
-        self._attached().discard_rounding_residuals()
+        self._protection.hooks.discard_rounding_residuals()
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy is detached, because the hooks in a copied model or optimizer are gone.
         is_watched = self._model is not None and unattached.is_watched(self._model)
-        return {**self.__dict__, "_hooks": None, "is_watched": is_watched}
+        return {**self.__dict__, "is_watched": is_watched}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         is_watched = state.pop("is_watched", False)
@@ -496,8 +478,8 @@ class Projector:
                 self._extensions.abandon_step()
 
     def _copy_inputs(self) -> None:
-        if self._hooks is not None and self._extensions.with_hook("penalty"):
-            self._input_copies.start(self.model)
+        if self._extensions.with_hook("penalty"):
+            self._protection.copy_inputs(self.model)
 
     def _attach_unattached(self, optimizer: Optimizer) -> None:
         warnings.warn(
@@ -508,9 +490,6 @@ class Projector:
             stacklevel=2,
         )
         self.attach(optimizer)
-
-    def _optimizers(self) -> list[Optimizer]:
-        return [] if self._hooks is None else self._hooks.optimizers
 
     def _current_label(self, task: int | None) -> int:
         if task is not None:
@@ -538,15 +517,13 @@ class Projector:
         self._extensions.check(model, state)
 
     def _mark(self) -> None:
-        """Take the model's present outputs for those that must stay."""
-        self._drift.mark(self.model, *self._enforced())
-        self._enforce()
+        self._protection.mark(self.model, self._protected())
 
     def _mark_loaded(self) -> None:
         if self._model is not None:
             self._mark()
             if self.tasks:
-                self._drift.expect_weights()
+                self._protection.drift.expect_weights()
 
     def _adopt_adapters(self, refuse: bool = True) -> None:
         """Protect new LoRA adapters. The weights must be loaded by now, as they are in a step."""
@@ -555,7 +532,7 @@ class Projector:
             self._state, self.model, self._method, self._rule, depends_on_task, refuse
         )
         if state is not self._state:
-            self._drift.check()
+            self._protection.drift.check()
             constraints = self._constraints_for(state)
             self._warn(self._overview(state, constraints))
             self._set_state(state, constraints)
@@ -563,11 +540,6 @@ class Projector:
 
     def _complete_step(self, optimizer: Optimizer) -> Tensor | None:
         return self._extensions.complete_step(self.runner(), optimizer)
-
-    def _attached(self) -> StepHooks:
-        if self._hooks is None:
-            raise InputError("The projector is not attached. Call attach(optimizer) first.")
-        return self._hooks
 
     def _overview(self, state: State, constraints: Constraints) -> Overview:
         treatments = self._extensions.reports(self.model, state)["treatments"]
@@ -589,19 +561,9 @@ class Projector:
                 warnings.warn(concern, ProjectionWarning, stacklevel=3)
                 self._warnings_given.add(concern)
 
-    def _enforce(self) -> None:
-        if self._hooks is not None:
-            self._hooks.enforce(*self._enforced())
-
-    def _enforced(self) -> tuple[Constraints, frozenset[str]]:
-        """Return the constraints and the frozen names, without what the settings exempt."""
-        unprotected, names = exempt(self.model, self._method), names_by_id(self.model)
-        constraints = {
-            name: self._constraints[name]
-            for name, layer in find_layers(self.model).items()
-            if name in self._constraints and names[id(layer.weight)] not in unprotected
-        }
-        return constraints, self._state.held - unprotected
+    def _protected(self) -> Protected:
+        everything = Protected(self._constraints, self._state.held)
+        return everything.without_exempt(self.model, self._method)
 
     def _commit(self, state: State, ending: list[int]) -> None:
         """Make ``state`` the present one and close these tasks, or raise and change nothing."""
@@ -609,7 +571,7 @@ class Projector:
         if self._model is not None:  # first, since a warnings filter may turn one into an error
             self._warn(self._overview(state, constraints))
         self._set_state(state, constraints)
-        self._extensions.close_tasks(ending, self._model, self._optimizers())
+        self._extensions.close_tasks(ending, self._model, self._protection.optimizers)
         self._watch()
 
     def _constraints_for(self, state: State) -> Constraints:

@@ -139,5 +139,8 @@ def test_adapt_chooses_the_layers_and_a_bad_choice_is_refused():
     assert [name for name, _ in model.named_parameters()][6:] == ["2.inflora_weight"]
     with pytest.raises(InputError, match="adapt: no module with parameters matches '7'"):
         Projector(small_mlp(), "inflora", adapt="7").begin_task(task)
+    frozen = small_mlp().bfloat16().requires_grad_(False)
+    with pytest.raises(InputError, match="half precision"):
+        Projector(frozen, "inflora").begin_task([task[0][0].bfloat16()])
     with pytest.raises(InputError, match="no layer to adapt"):
         Projector(small_mlp(), "inflora", adapt="2", include="0").begin_task(task)

@@ -102,6 +102,12 @@ class Adapters(Extension):
                 "InfLoRA finds no layer to adapt. Set adapt to layers that include allows, and "
                 "whose weights are used only in their own modules."
             )
+        for name in names:  # even a frozen weight is written when its adapter is merged
+            if task.layers[name].weight.dtype.itemsize < 4:
+                raise InputError(
+                    f"Layer {name!r} is stored in half precision, so merging an adapter would "
+                    "round its protection away. Keep it in float32, and use autocast."
+                )
         task.scratch["adapters"] = adapters = []
         for name in names:
             layer = task.layers[name]
