@@ -53,7 +53,7 @@ def task():
 
 
 @pytest.mark.parametrize("decoupling", [None, HARD])
-@pytest.mark.parametrize("method", ["gpm", "trgp"])
+@pytest.mark.parametrize("method", ["gpm", "trgp", "inflora"])
 @pytest.mark.parametrize("way", ["late", "early but frozen", "merged"])
 def test_each_task_learns_in_a_fresh_adapter_and_keeps_the_others(way, method, decoupling):
     model, tasks, outputs = network(), [task() for _ in range(3)], []
@@ -130,3 +130,10 @@ def test_the_teacher_does_not_take_a_late_adapter_for_a_new_head():
     assert torch.equal(predict(model, old[0]), outputs)
     learn(projector, adam(model), [[new]], first=1, epochs=10)
     assert relative_change(predict(model, old[0]), outputs) < 1e-4
+
+
+def test_inflora_leaves_the_factors_of_other_adapters_alone():
+    model = network()
+    Projector(model, "inflora").begin_task([task()])
+    added = [name for name, _ in model.named_parameters() if "inflora" in name]
+    assert added == ["0.base_layer.inflora_weight"]

@@ -1,11 +1,15 @@
 """Learning without task labels, against scikit-learn's classifiers and hand-written loops."""
 
 import copy
+import warnings
 
 import pytest
 import torch
 from avalanche.benchmarks import nc_benchmark, split_online_stream, with_task_labels
 from avalanche.benchmarks.scenarios import benchmark_from_datasets
+from avalanche.benchmarks.utils import (
+    _make_taskaware_classification_dataset as as_classification_dataset,
+)
 from avalanche.evaluation.metrics import (
     accuracy_metrics,
     confusion_matrix_metrics,
@@ -34,8 +38,11 @@ from avalanche_sd import (
 )
 from avalanche_sd.maths.class_statistics import ClassStatistics, drift_map, linear_discriminant
 from avalanche_sd.plugins.class_incremental import features
+from avalanche_sd.plugins.class_incremental.criteria import smoothed_over_unmasked
+from avalanche_sd.plugins.class_incremental.head_hook import MASKED
 from avalanche_sd.plugins.class_incremental.plugin import classifier_of
 from avalanche_sd.protocol import TrainingProtocol, validate
+from avalanche_sd.streams.scenario import scenario_of
 from fake_device import FAKE, FakeDevice
 from helpers import (
     EXACT,
@@ -401,3 +408,72 @@ def test_no_step_waits_and_a_task_costs_one_pass():
         assert counter.waits == []
         strategy.eval(benchmark.test_stream)
     assert sum(rows) == 2 + 3 * 5 + 3 * 96  # finding the head, the bases, and three passes
+
+
+def test_a_model_that_was_compiled_and_evaluated_first_gets_the_classifier():
+    data, model = blobs(), torch.compile(network(), backend="eager")
+    predict(model, data.tensors[0])
+    build(GPM, model).train(split(data).train_stream)
+    assert accuracy(model, data) > 0.95
+
+
+def test_resuming_without_the_statistics_is_refused():
+    stream, first = split(blobs()).train_stream, build(GPM, network())
+    first.train(stream[0])
+    second = build(GPM, network())
+    second.projector.load_state_dict(first.projector.state_dict())
+    with pytest.raises(InputError, match=r"statistics are missing.*load_checkpoint"):
+        second.train(stream[1])
+
+
+def test_the_classifier_outlives_copies_and_unloading_but_not_other_training():
+    from peft import LoraConfig, get_peft_model
+
+    data, copies = blobs(), []
+    model = get_peft_model(network(), LoraConfig(target_modules=["0.0"], modules_to_save=["1"]))
+    strategy = build(GPM, model, threshold=0.5)
+    strategy.evaluator.after_training_exp = lambda *_, **__: copies.append(copy.deepcopy(model))
+    with warnings.catch_warnings(action="ignore"):  # that the trained adapter is full
+        strategy.train(split(data).train_stream)
+    plain = model.merge_and_unload()
+    plain.train()(data.tensors[0])  # a pass without a backward pass trains nothing
+    assert accuracy(copies[-1], data) == accuracy(plain, data) > 0.95
+    plain.requires_grad_(True)
+    build(Naive, plain).train(split(data).train_stream[0])
+    expected = nn.functional.linear(predict(plain[0], data.tensors[0]), *plain[1].parameters())
+    assert torch.equal(predict(plain, data.tensors[0]), expected)
+
+
+@pytest.mark.parametrize("weight", [None, torch.arange(1.0, 7)])
+def test_labels_are_smoothed_over_the_current_classes_only(weight):
+    logits, labels = torch.randn(5, 6), torch.tensor([2, 3, -100, 4, 2])
+    masked = logits + torch.tensor([MASKED] * 2 + [0] * 3 + [MASKED])
+    ours = smoothed_over_unmasked(nn.CrossEntropyLoss(weight, label_smoothing=0.2), masked, labels)
+    own, shifted = None if weight is None else weight[2:5], labels.where(labels < 0, labels - 2)
+    torch.testing.assert_close(
+        ours, cross_entropy(logits[:, 2:5], shifted, own, label_smoothing=0.2)
+    )
+
+
+def test_a_loss_is_fitted_to_the_mask_or_refused():
+    def trained(criterion):
+        strategy = build(GPM, network())
+        strategy._criterion = criterion
+        strategy.train(split(blobs()).train_stream[:2])
+        return strategy
+
+    assert trained(nn.CrossEntropyLoss(label_smoothing=0.1)).loss < 2
+    with pytest.raises(InputError, match="this loss reads their values"):
+        trained(lambda logits, labels: (logits - torch.eye(6)[labels]).square().mean())
+
+
+def test_a_rare_class_does_not_make_a_stream_class_incremental():
+    def stream(*label_lists):
+        datasets = []
+        for labels in label_lists:
+            data = torch.utils.data.TensorDataset(torch.zeros(len(labels), 1), torch.tensor(labels))
+            datasets.append(as_classification_dataset(data, targets=labels))
+        return benchmark_from_datasets(train=datasets).train_stream
+
+    assert scenario_of(stream([0, 1] * 20, [0, 1] * 20 + [2])) == "domain-incremental"
+    assert scenario_of(stream([0, 1] * 20, [0, 1, 2] * 20)) == "class-incremental"

@@ -137,6 +137,8 @@ def test_adapt_chooses_the_layers_and_a_bad_choice_is_refused():
     model, task = small_mlp(), [random_task()]
     Projector(model, "inflora", adapt="2").begin_task(task)
     assert [name for name, _ in model.named_parameters()][6:] == ["2.inflora_weight"]
+    Projector(model := small_mlp(), "inflora", include=["0", "2"]).begin_task(task)
+    assert [name[0] for name, _ in model.named_parameters()][6:] == ["0", "2"]
     with pytest.raises(InputError, match="adapt: no module with parameters matches '7'"):
         Projector(small_mlp(), "inflora", adapt="7").begin_task(task)
     frozen = small_mlp().bfloat16().requires_grad_(False)

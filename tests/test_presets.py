@@ -23,7 +23,6 @@ from helpers import relative_change, weights
 
 BENCHMARKS = ["pmnist", "cifar100-10", "cifar100-20", "miniimagenet-20", "tinyimagenet-25"]
 BEST = {"cifar100-10/best": "trgp", "cifar100-10-short/best": "trgp-sd"}
-CONTROLS = ("frozen", "first-task")
 PRETRAINED = [name for name in presets() if "-vit" in name]
 
 
@@ -32,8 +31,7 @@ def load(name, *overrides):
 
 
 def method_of(name):
-    method = name.partition("/")[2]
-    return "naive" if method in CONTROLS else BEST.get(name, method)
+    return BEST.get(name, name.partition("/")[2])
 
 
 def one_for_each_method_and_network():

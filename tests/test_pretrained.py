@@ -8,6 +8,7 @@ from torchvision.transforms import RandomResizedCrop
 
 from avalanche_sd import load_run
 from avalanche_sd.cli import main
+from avalanche_sd.experiments.comparing.plan import Request, plan
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.running import catalog
@@ -37,8 +38,7 @@ def run(name, data, *more):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_preset_trains_what_it_says_and_loads(method, data):
     name = f"cifar100-10-vit/{method}"
-    epochs = [] if method == "frozen" else ["train.epochs=1"]
-    assert run(name, data, *epochs, "model.trained_blocks=2", "--out=out") == 0
+    assert run(name, data, "train.epochs=1", "model.trained_blocks=2", "--out=out") == 0
     results, trained = results_in("out"), load_run("out")
     assert results["scenario"] == "class-incremental"
     assert results["epochs"] == {"frozen": [0, 0], "first-task": [1, 0]}.get(method, [1, 1])
@@ -119,7 +119,7 @@ def test_crops_are_distributed_as_torchvisions():
         ("model.size=40", "multiple of the patch size"),
         ("model.trained_blocks=99", "has only"),
         ("benchmark.scenario=task-incremental", "one head for all classes"),
-        ("classifier=false train.later_epochs=0", "train.later_epochs"),
+        ("classifier=false train.epochs=0", "train.epochs"),
     ],
 )
 def test_bad_settings_are_refused_before_any_data_is_read(words, message, capsys):
@@ -131,3 +131,17 @@ def test_a_missing_timm_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "timm", None)
     assert run("cifar100-10-vit/gpm", "nowhere") == 2
     assert "avalanche-sd[timm]" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*CIFAR-100")
+def test_compare_keeps_the_controls_apart_and_infloras_own_layers(capsys):
+    methods = ["frozen", "first-task", "naive", "inflora"]
+    runs = plan(Request("cifar100-10-vit", methods, ["0"], [], ["train.epochs=3"]))
+    assert [[each.epochs_of(0), each.epochs_of(1)] for each in runs.values()] == [
+        [0, 0],
+        [3, 0],
+        [3, 3],
+        [3, 3],
+    ]
+    assert [each.model.trained_layers for each in runs.values()] == [None] * 3 + [("qkv",)]
+    assert not capsys.readouterr().err

@@ -4,6 +4,9 @@ Each task trains ``W + B A``, where ``A`` is fixed and holds the task's stronges
 outside the protected ones. No step needs projecting, and ``B A`` is merged when the task ends.
 """
 
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, ClassVar, cast
 
 import torch
@@ -12,6 +15,7 @@ from torch import Tensor
 from avalanche_sd.engine.contexts import Task
 from avalanche_sd.engine.extension import Extension
 from avalanche_sd.engine.layers import Layer
+from avalanche_sd.engine.layers.adapters import adapters_in
 from avalanche_sd.engine.layers.substitution import around_calls, put
 from avalanche_sd.engine.method import Memory, Position
 from avalanche_sd.engine.selection import check_pattern, matching_layers
@@ -88,15 +92,18 @@ class Adapters(Extension):
     def begin_task(self, task: Task) -> None:
         if "adapters" in task.scratch:
             return
-        method, covariances = cast(InfLoRAMethod, task.method), task.covariances()
+        method = cast(InfLoRAMethod, task.method)
+        for pattern in method.adapt or ():
+            check_pattern(task.model, "adapt", pattern)
+        with _last_to_run(task.layers) as head:
+            covariances = task.covariances()
+        # The factors of the model's own adapters are protected together, and must not be changed.
+        factors = {layer.name for adapter in adapters_in(task.layers) for layer in adapter}
+        names = [name for name in covariances if name not in factors]
         if method.adapt is None:
-            names = list(covariances)[:-1] or list(covariances)
+            names = [name for name in names if name not in head] or names
         else:
-            for pattern in method.adapt:
-                check_pattern(task.model, "adapt", pattern)
-            names = [
-                name for name in matching_layers(task.model, method.adapt) if name in covariances
-            ]
+            names = [name for name in matching_layers(task.model, method.adapt) if name in names]
         if not names:
             raise InputError(
                 "InfLoRA finds no layer to adapt. Set adapt to layers that include allows, and "
@@ -159,6 +166,22 @@ class _Adapter:
         with exact_products(up.device):
             adapted = torch.baddbmm(frozen, up, self.down.to(up))
         return [tensor.contiguous() for tensor in layer.split(adapted, like=layer.parameters)]
+
+
+@contextmanager
+def _last_to_run(layers: Mapping[str, Layer]) -> Iterator[set[str]]:
+    """Yield a set that gets the name of the last layer to run, other than a LoRA factor."""
+    last: set[str] = set()
+
+    def note(name: str, *_: Any) -> None:
+        if "lora_" not in name:
+            last.clear()
+            last.add(name)
+
+    with ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.caller.register_forward_hook(partial(note, name)))
+        yield last
 
 
 def _squared(covariance: Covariance) -> Covariance:

@@ -3,20 +3,34 @@
 from collections.abc import Iterable
 from typing import Any
 
+from avalanche.benchmarks import NIScenario
+
+#: Below this share of the examples, new classes are taken for rare ones that were missed by chance.
+NEW_SHARE = 0.1
+
 
 def scenario_of(stream: Iterable[Any]) -> str:
     """Return ``"task-incremental"``, ``"class-incremental"`` or ``"domain-incremental"``.
 
-    It is the first if there is more than one task label, and otherwise the second if
-    a later experience has a class that the first one lacks.
+    It is the first if there is more than one task label. Otherwise it is the second if classes that
+    the first experience lacks make up ``NEW_SHARE`` of a later one.
     """
     experiences = list(stream)
     if len(set().union(*map(task_labels_of, experiences))) > 1:
         return "task-incremental"
-    classes = map(classes_of, experiences)
-    first = next(classes, None)
-    has_new = first is not None and any(each and each - first for each in classes)
+    first = classes_of(experiences[0]) if experiences else None
+    if first is None or isinstance(getattr(stream, "benchmark", None), NIScenario):
+        return "domain-incremental"
+    has_new = any(_brings_new_classes(each, first) for each in experiences[1:])
     return "class-incremental" if has_new else "domain-incremental"
+
+
+def _brings_new_classes(experience: Any, old: set[int]) -> bool:
+    classes = classes_of(experience) or set()
+    if classes <= old or classes.isdisjoint(old):
+        return not classes <= old
+    targets = experience.dataset.targets
+    return sum(int(label) not in old for label in targets) >= NEW_SHARE * len(targets)
 
 
 def task_labels_of(experience: Any) -> frozenset[int]:

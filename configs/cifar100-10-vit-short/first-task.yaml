@@ -1,2 +1,2 @@
 extends: cifar100-10-vit-short/naive
-train: {later_epochs: 0}
+method: {name: first-task}

@@ -1,2 +1,2 @@
 extends: cifar100-10-vit/naive
-train: {later_epochs: 0}
+method: {name: first-task}

@@ -16,6 +16,7 @@ from avalanche_sd.experiments.config.imports import is_import_path, short_name
 from avalanche_sd.experiments.config.merging import Document, extension_names, merge, nest
 from avalanche_sd.experiments.config.method_configs import (
     BASELINES,
+    CONTROLS,
     ProjectionConfig,
     UserSettings,
     method_configs,
@@ -123,7 +124,10 @@ def _documents(benchmark: str, methods: Sequence[str]) -> dict[str, Document]:
     by_name: dict[str, Document] = {}
     for method in dict.fromkeys(methods):
         name, own = _own_document(method, benchmark, reference)
-        if any(own.get(key) != section for key, section in shared.items()):
+        # Which layers train is a part of the method, as InfLoRA trains only those that it adapts.
+        layers = own.get("model", {}).get("trained_layers")
+        common = merge(shared, {"model": {"trained_layers": layers}}) if layers else shared
+        if any(own.get(key) != section for key, section in common.items()):
             if method in BASELINES:  # a baseline has no protocol of its own
                 own = reference | {"method": own["method"]}
             elif _is_yaml(method):
@@ -137,7 +141,7 @@ def _documents(benchmark: str, methods: Sequence[str]) -> dict[str, Document]:
                 print(f"Note: {message}", file=sys.stderr)
         if name in by_name:
             raise InputError(f"--methods: two are named {name!r}. Rename one.")
-        by_name[name] = own | shared
+        by_name[name] = own | common
     return by_name
 
 
@@ -154,7 +158,7 @@ def _own_document(method: str, benchmark: str, reference: Document) -> tuple[str
     )
     if kind is None and is_import_path(method):  # a whole strategy
         return _folder_name(short_name(method)), reference | {"method": {"name": method}}
-    if kind is None and method not in BASELINES:
+    if kind is None and method not in BASELINES | CONTROLS:
         choices = [*method_configs(), *(str(Variant(name, True)) for name in METHODS)]
         raise InputError(f"--methods: unknown method {method!r}. {suggest(method, choices)}")
 
@@ -193,7 +197,7 @@ def _applies(key: str, document: Document) -> bool:
         return inside[1] in extension_names(method.get("extensions"))
     if kind := method_class(method.get("name")):
         return inside[0] in {*kind.model_fields, *ProjectionConfig.model_fields}
-    baseline = BASELINES.get(str(method.get("name")))
+    baseline = (BASELINES | CONTROLS).get(str(method.get("name")))
     return inside[0] in (baseline.model_fields if baseline else ["arguments"])
 
 

@@ -119,6 +119,9 @@ BASELINES: dict[str, type[MethodConfig]] = {
     "cumulative": Rehearsing,
 }
 
+#: The controls of class-incremental learning: Naive that trains on no task, or on the first only.
+CONTROLS: dict[str, type[MethodConfig]] = {"frozen": MethodConfig, "first-task": MethodConfig}
+
 
 class _ClassSection(Settings):
     """A section that names a method's or an extension's class, and holds that class's fields."""
@@ -219,4 +222,4 @@ def _with_fields_of(kind: type[Settings], section: type[Settings]) -> type[Setti
 def method_configs() -> dict[str, type[Settings]]:
     """Return the section's class for each shipped method and baseline."""
     ours = {name: _with_fields_of(method, ProjectionConfig) for name, method in METHODS.items()}
-    return ours | BASELINES
+    return ours | BASELINES | CONTROLS

@@ -14,6 +14,7 @@ from pydantic import (
 from avalanche_sd.errors import InputError, suggest
 from avalanche_sd.experiments.config.imports import is_import_path
 from avalanche_sd.experiments.config.method_configs import (
+    CONTROLS,
     Imported,
     MethodConfig,
     as_section,
@@ -135,8 +136,6 @@ class ViTConfig(ModelConfig):
 
 class TrainConfig(Schedule):
     epochs: Annotated[Integer, Field(ge=0)]
-    #: If set, the epochs of each task after the first.
-    later_epochs: Annotated[Integer, Field(ge=0)] | None = None
     optimizer: Literal["sgd", "adam"] = "sgd"
     lr: LearningRate
     head_lr: LearningRate | None = None
@@ -197,6 +196,10 @@ class Config(Settings):
         ClassifierSettings()
     )
 
+    def epochs_of(self, task: int) -> int:
+        skips = self.method.name == "frozen" or (self.method.name == "first-task" and task > 0)
+        return 0 if skips else self.train.epochs
+
     @model_validator(mode="before")
     @classmethod
     def _migrate(cls, document: dict[str, Any]) -> dict[str, Any]:
@@ -247,11 +250,15 @@ class Config(Settings):
 
 def _check_scenario(config: Config) -> None:
     scenario = getattr(config.benchmark, "scenario", None)  # an imported one's is in its data
-    for key in ("epochs", "later_epochs"):
-        needs_training = scenario == "task-incremental" or not config.classifier
-        if getattr(config.train, key) == 0 and needs_training:
+    if scenario == "task-incremental" or not config.classifier:
+        if config.method.name in CONTROLS:
             raise InputError(
-                f"train.{key}: should be greater than or equal to 1, unless a class-incremental "
+                f"method.name: {config.method.name} leaves tasks untrained, so it needs a "
+                "class-incremental benchmark and its classifier."
+            )
+        if not config.train.epochs:
+            raise InputError(
+                "train.epochs: should be greater than or equal to 1, unless a class-incremental "
                 "run predicts by its classifier (got 0)."
             )
     if config.model.name == "vit" and scenario != "class-incremental":

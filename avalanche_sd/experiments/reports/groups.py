@@ -11,7 +11,7 @@ from typing import Any
 from avalanche_sd.errors import InputError, suggest
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.imports import short_name
-from avalanche_sd.experiments.config.method_configs import BASELINES
+from avalanche_sd.experiments.config.method_configs import BASELINES, CONTROLS
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.reports.result import Result, title_of
 from avalanche_sd.experiments.running.folder import read_results
@@ -20,7 +20,11 @@ from avalanche_sd.utils import atomic_files
 from avalanche_sd.utils.variant import Variant
 
 _MOVE_IT = "Move it elsewhere, and if it is a run's, run that command again."
-_ORDER = [*BASELINES, *(str(Variant(name, sd)) for name in METHODS for sd in (False, True))]
+_ORDER = [
+    *CONTROLS,
+    *BASELINES,
+    *(str(Variant(name, sd)) for name in METHODS for sd in (False, True)),
+]
 #: Settings that a label shows whenever they differ from these published values.
 _AS_PUBLISHED = {"method.softness": None, "method.decoupling.split": True}
 
@@ -175,7 +179,7 @@ def _base(group: Group, groups: Sequence[Group], chosen: str | None) -> Group | 
 
 def _defines_data_or_model(key: str) -> bool:
     """Return whether a key concerns the data, the network or the classifier, which must match."""
-    return key.startswith(("benchmark.", "model.", "classifier"))
+    return key.startswith(("benchmark.", "model.", "classifier")) and key != "model.trained_layers"
 
 
 def _is_alike(first: Group, second: Group) -> bool:

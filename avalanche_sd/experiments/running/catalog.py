@@ -18,7 +18,12 @@ from avalanche_sd import streams
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config import imports
-from avalanche_sd.experiments.config.method_configs import BASELINES, Imported, ProjectionConfig
+from avalanche_sd.experiments.config.method_configs import (
+    BASELINES,
+    CONTROLS,
+    Imported,
+    ProjectionConfig,
+)
 from avalanche_sd.experiments.config.schema import (
     BenchmarkConfig,
     Config,
@@ -137,6 +142,8 @@ def build_strategy(
     }
     if isinstance(method, Imported):
         return imports.call("method", method.name, arguments | method.arguments, SupervisedTemplate)
+    if method.name in CONTROLS:
+        return Naive(**arguments)
     if method.name in BASELINES:
         return build_baseline(method, arguments)
     assert isinstance(method, ProjectionConfig)

@@ -34,9 +34,9 @@ def add_classifier(
         plugin = build_classifier(config.classifier)
         strategy.plugins.insert(strategy.plugins.index(strategy.evaluator), plugin)
     if plugin is None:
-        if 0 in (config.train.epochs, config.train.later_epochs):
+        if not config.epochs_of(1):
             raise InputError(
-                f"train.epochs: should be at least 1, since the benchmark is {scenario}."
+                f"train.epochs: every task should train, since the benchmark is {scenario}."
             )
         return None
     if plugin.settings.head is not None:

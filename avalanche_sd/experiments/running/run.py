@@ -65,8 +65,7 @@ class Run:
         strategy, benchmark = self._strategy, self._setup.benchmark
         self._task_started = time.perf_counter()
         self._seeding.start_task(task)
-        if task and self._config.train.later_epochs is not None:
-            strategy.train_epochs = self._config.train.later_epochs
+        strategy.train_epochs = self._config.epochs_of(task)
         if self._pieces:
             # Avalanche takes each piece for a boundary if the stream hides the real ones.
             pieces = self._pieces[task]

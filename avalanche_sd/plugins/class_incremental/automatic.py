@@ -9,6 +9,7 @@ from avalanche_sd.errors import InputError, ProjectionWarning
 from avalanche_sd.plugins.backlog import is_online
 from avalanche_sd.plugins.class_incremental.features import find_head
 from avalanche_sd.plugins.class_incremental.plugin import ClassIncrementalPlugin, classifier_of
+from avalanche_sd.plugins.projection import plugin_of
 from avalanche_sd.plugins.strategy_access import whole_stream
 from avalanche_sd.streams.scenario import classes_of, scenario_of, task_labels_of
 
@@ -52,6 +53,13 @@ class AutomaticChoice:
                     stacklevel=2,
                 )
             return
+        if is_known and _is_resumed(strategy):
+            raise InputError(
+                "The projector remembers earlier experiences of this class-incremental stream, but "
+                "their class statistics are missing. Resume with save_checkpoint and "
+                "load_checkpoint, pass a ClassIncrementalPlugin with its state loaded, or pass "
+                "class_incremental=False."
+            )
         if not is_known:
             labels, classes = _contents(strategy.experience)
             if len(labels) > 1 or not classes or not _has_a_head(strategy, classes):
@@ -60,6 +68,13 @@ class AutomaticChoice:
         plugin = ClassIncrementalPlugin()
         plugin.is_active = is_known
         plugin.before_training(strategy)  # which adds it to the strategy's plugins
+
+
+def _is_resumed(strategy: SupervisedTemplate) -> bool:
+    """Return whether it starts within the stream, and with tasks other than pretraining data."""
+    plugin = plugin_of(strategy)
+    has_tasks = plugin is not None and max(plugin.projector.labels, default=-1) >= 0
+    return has_tasks and _whole(strategy.experience).current_experience > 0
 
 
 def _whole(experience: Any) -> Any:

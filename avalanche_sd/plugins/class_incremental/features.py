@@ -61,7 +61,9 @@ def find_head(
     calls, output = _run(strategy, batch, candidates)
     if not calls or not all(isinstance(x, Tensor) and x.ndim == 2 for x in calls[-1][1:]):
         raise InputError(f"The model has no head that takes one vector an example. {REMEDY}")
-    name, _, own = calls[-1]
+    # PEFT's wrapper around a saved module goes when adapters are unloaded, and the module stays.
+    is_saved = len(calls) > 1 and calls[-2].name.startswith(f"{calls[-1].name}.modules_to_save.")
+    name, _, own = calls[-2 if is_saved else -1]
     logits = logits_of(output)
     check_width(min(own.shape[1], logits.shape[-1]), columns)
     # A temperature or a softmax may follow the head, as they keep the order of the classes.

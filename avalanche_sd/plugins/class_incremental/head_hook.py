@@ -14,6 +14,18 @@ from avalanche_sd.maths.class_statistics import LinearClassifier
 MASKED = -1000.0
 
 
+class _Mode:
+    """Copies of the model share this. A teacher then gives logits for as long as training lasts."""
+
+    is_learning = False
+
+    def __deepcopy__(self, memo: Any) -> "_Mode":
+        return self
+
+    def __reduce__(self) -> tuple[type["_Mode"], tuple[()]]:
+        return _Mode, ()
+
+
 class HeadHook:
     """Decides what a head puts out. It refers to no strategy, so copies of the model can have it.
 
@@ -22,11 +34,21 @@ class HeadHook:
     """
 
     def __init__(self) -> None:
-        #: Whether the head's own logits are wanted, even in evaluation mode.
-        self.is_learning = False
+        self._mode = _Mode()
+        #: Whether something else has trained the model, so that the classifier no longer fits it.
+        self.is_outdated = False
         self.classifier: LinearClassifier | None = None
         self._offsets: Tensor | None = None
         self._handle: RemovableHandle | None = None
+
+    @property
+    def is_learning(self) -> bool:
+        """Whether the head's own logits are wanted, even in evaluation mode."""
+        return self._mode.is_learning
+
+    @is_learning.setter
+    def is_learning(self, value: bool) -> None:
+        self._mode.is_learning, self.is_outdated = value, False
 
     def attach(self, head: nn.Module) -> None:
         """Act on this head only, in place of any hook that an earlier plugin has left on it."""
@@ -35,11 +57,13 @@ class HeadHook:
                 if isinstance(hook, HeadHook):
                     hook.detach()
             self._handle = head.register_forward_hook(self, with_kwargs=True)
+            torch.compiler.reset()  # an already compiled graph would skip the hook
 
     def detach(self) -> None:
         if self._handle is not None:
             self._handle.remove()
             self._handle = None
+            torch.compiler.reset()
 
     @contextmanager
     def adding(self, offsets: Tensor) -> Iterator[None]:
@@ -58,8 +82,13 @@ class HeadHook:
             # The head may have grown since, for the classes of an experience that was evaluated.
             growth = logits.shape[-1] - len(self._offsets)
             return logits + nn.functional.pad(self._offsets, (0, growth), value=MASKED)
-        is_trained_by_others = head.training and torch.is_grad_enabled()
-        if self.is_learning or is_trained_by_others or self.classifier is None:
+        if self.is_learning or self.is_outdated or self.classifier is None:
+            return logits
+        if head.training and torch.is_grad_enabled():
+            if torch.compiler.is_compiling():
+                self.is_outdated = True
+            elif logits.requires_grad:
+                logits.register_hook(lambda _: setattr(self, "is_outdated", True))
             return logits
         features = features_in(args, kwargs)
         dtype = torch.promote_types(features.dtype, torch.float32)

@@ -8,6 +8,7 @@ from avalanche.training.plugins import LwFPlugin
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
 
+from avalanche_sd.plugins.class_incremental.criteria import smoothed_over_unmasked, smooths_labels
 from avalanche_sd.plugins.class_incremental.head_hook import MASKED, HeadHook
 
 
@@ -27,6 +28,9 @@ class Masking:
         owner, name = (router, "original_forward") if is_routed else (strategy, "forward")
         self._forward = getattr(owner, name)
         setattr(owner, name, self.forward)
+        self._criterion = strategy.criterion
+        if getattr(self._criterion, "__func__", None) is SupervisedTemplate.criterion:
+            strategy.criterion = self.criterion
 
     def restrict(self, classes: Collection[int], old: Collection[int]) -> None:
         """Leave the loss these classes, and any of the ``old`` ones that a batch replays."""
@@ -38,6 +42,13 @@ class Masking:
 
     def lift(self) -> None:
         self._offsets = None
+
+    def criterion(self) -> Tensor:
+        strategy = self.strategy
+        is_masked = self._offsets is not None and smooths_labels(strategy._criterion)
+        if is_masked and not strategy.mb_y.is_floating_point():
+            return smoothed_over_unmasked(strategy._criterion, strategy.mb_output, strategy.mb_y)
+        return self._criterion()
 
     def forward(self) -> Any:
         if self._offsets is None or not self._hook.is_learning:

@@ -19,6 +19,7 @@ from avalanche_sd.maths.class_statistics import (
 )
 from avalanche_sd.plugins.backlog import DEFAULT_INTERVAL, Backlog, is_online
 from avalanche_sd.plugins.class_incremental import features
+from avalanche_sd.plugins.class_incremental.criteria import check_criterion
 from avalanche_sd.plugins.class_incremental.head_hook import HeadHook
 from avalanche_sd.plugins.class_incremental.masking import Masking
 from avalanche_sd.plugins.projection import ProjectionPlugin, plugin_of
@@ -87,7 +88,7 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         #: The data that is being trained on, and its features from before that.
         self._dataset: Any = None
         self._before: Tensor | None = None
-        self._is_stale = self._was_learning = False
+        self._is_stale = self._was_learning = self._has_checked_loss = False
 
     @property
     def classes(self) -> set[int]:
@@ -172,6 +173,9 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
             features.check_width(len(layer.weight), classes)
         self.bind(strategy)
         if self.is_active:
+            if layer is not None and not self._has_checked_loss:
+                check_criterion(strategy, len(layer.weight))
+                self._has_checked_loss = True
             if strategy.train_epochs and not is_online(experience):
                 self._look_ahead(strategy, classes - self.classes)
             waiting = (classes_in(each) or () for each in self._backlog.datasets)
