@@ -36,6 +36,7 @@ from avalanche_sd.errors import InputError, NumericalError, ProjectionWarning, s
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.linalg import decomposing_on
 from avalanche_sd.methods.decoupling import SpaceDecoupling, decouple
+from avalanche_sd.methods.overlap import overlaps_of
 from avalanche_sd.methods.registry import (
     ExtensionChoice,
     MethodChoice,
@@ -369,6 +370,15 @@ class Projector:
         and ``R_hat``; and ``free``, the share of directions under no constraint.
         """
         return dimensions(self._state, self._constraints)
+
+    def overlaps(self) -> dict[str, dict[str, float]]:
+        """Under Space Decoupling, return how far the last task overlaps the others, by layer.
+
+        ``largest_cosine``, ``median_cosine`` and ``smallest_cosine`` summarise the principal
+        cosines between its space and the historic one. Those from ``tolerance`` up make I.
+        ``energy`` is the share of its input energy that lies in the historic space.
+        """
+        return overlaps_of(self._state.layers, self.tasks - 1) if self._decoupling else {}
 
     def report(self) -> str:
         """Return a table of each parameter's treatment, each layer's directions and the memory."""

@@ -1,5 +1,5 @@
 # The tables of docs/results.md and the README. `python -m benchmarks.page` fills them in.
-# A row's gain is over the first row of its table.
+# A row's gain is over the first row of its table, or with `pairs` over the first of its pair.
 
 headline:
   columns: [Method, Seeds, ACC, BWT, Published]
@@ -15,8 +15,8 @@ pmnist:
   rows:
     - {run: pmnist/gpm, within: 1}
     - {run: pmnist/trgp, within: 1}
-    - {run: pmnist/gpm-sd}
-    - {run: pmnist/trgp-sd}
+    - {run: pmnist/gpm-sd method.decoupling.min_cosine=0.999}
+    - {run: pmnist/trgp-sd method.decoupling.min_cosine=0.999}
 
 cifar100-10:
   columns: [Method, Seeds, ACC, BWT, Published, Against it, Epochs, Protected]
@@ -84,7 +84,7 @@ best:
     - run: >-
         cifar100-10-short/gpm train.epochs=32 train.lr=0.2 train.head_lr=0.02
         method.threshold=0.97 method.threshold_step=0
-    - {run: cifar100-10/best method.decoupling=true}
+    - {run: cifar100-10/best method.decoupling.min_cosine=0.999}
     - {run: cifar100-10/best}
 
 extensions:
@@ -121,6 +121,7 @@ cifar100-10-short:
     - {run: cifar100-10-short/naive}
     - {run: cifar100-10-short/gpm}
     - {run: cifar100-10-short/gpm-sd}
+    - {run: cifar100-10-short/gpm-sd method.decoupling.min_cosine=null}
     - {run: cifar100-10-short/sgp}
     - {run: cifar100-10-short/trgp}
     - {run: cifar100-10-short/trgp-sd method.decoupling.accumulate=true}
@@ -142,3 +143,86 @@ twenty-tasks-short:
     - {run: miniimagenet-20-short/gpm}
     - {run: miniimagenet-20-short/gpm-sd}
     - {run: miniimagenet-20-short/trgp-sd}
+
+sd-rmnist:
+  columns: &paired [Method, Seeds, Validation, ACC, BWT, Protected, Gain, Gain by seed]
+  pairs: true
+  rows:
+    - {run: rmnist/gpm}
+    - {run: rmnist/gpm-sd}
+    - {run: rmnist/sgp}
+    - {run: rmnist/sgp-sd}
+    - {run: rmnist/trgp}
+    - {run: rmnist/trgp-sd}
+    - {run: rmnist/adam-nscl}
+    - {run: rmnist/adam-nscl-sd}
+    - {run: rmnist/adns}
+    - {run: rmnist/adns-sd}
+    - {run: rmnist/adns}
+    - {run: rmnist/adns-sd method.ratio=5 method.last_ratio=5, label: "AdNS+SD, ratio 5"}
+
+sd-tolerance:
+  columns: [Arguments of `run`, Seeds, Validation, ACC, BWT, Protected, Gain by seed]
+  rows:
+    - {run: rmnist/gpm method.samples=125}
+    - {run: rmnist/gpm-sd method.samples=125 method.decoupling.min_cosine=0.999}
+    - {run: rmnist/gpm-sd method.samples=125}
+
+sd-digits:
+  columns: *paired
+  pairs: true
+  rows:
+    - {run: digits/gpm}
+    - {run: digits/gpm-sd}
+    - {run: digits/sgp}
+    - {run: digits/sgp-sd}
+    - {run: digits/trgp}
+    - {run: digits/trgp-sd}
+    - {run: digits/adam-nscl}
+    - {run: digits/adam-nscl-sd}
+    - {run: digits/adns}
+    - {run: digits/adns-sd}
+    - {run: digits/adns}
+    - {run: digits/adns-sd method.ratio=5 method.last_ratio=5, label: "AdNS+SD, ratio 5"}
+
+sd-pmnist:
+  columns: *paired
+  pairs: true
+  rows:
+    - run: >-
+        pmnist/gpm benchmark.tasks=5 benchmark.validation=0.9
+        train.epochs=2 train.batch_size=32 train.lr=0.1
+    - run: >-
+        pmnist/gpm-sd benchmark.tasks=5 benchmark.validation=0.9
+        train.epochs=2 train.batch_size=32 train.lr=0.1
+    - run: >-
+        pmnist/sgp benchmark.tasks=5 benchmark.validation=0.9
+        train.epochs=2 train.batch_size=32 train.lr=0.1
+    - run: >-
+        pmnist/sgp-sd benchmark.tasks=5 benchmark.validation=0.9
+        train.epochs=2 train.batch_size=32 train.lr=0.1
+    - run: >-
+        pmnist/trgp benchmark.tasks=5 benchmark.validation=0.9
+        train.epochs=2 train.batch_size=32 train.lr=0.1
+    - run: >-
+        pmnist/trgp-sd benchmark.tasks=5 benchmark.validation=0.9
+        train.epochs=2 train.batch_size=32 train.lr=0.1
+    - run: >-
+        pmnist/adam-nscl benchmark.tasks=5 benchmark.validation=0.9
+        train.epochs=2 train.batch_size=32
+    - run: >-
+        pmnist/adam-nscl-sd benchmark.tasks=5 benchmark.validation=0.9
+        train.epochs=2 train.batch_size=32
+    - run: >-
+        pmnist/adns benchmark.tasks=5 benchmark.validation=0.9
+        train.epochs=2 train.batch_size=32
+    - run: >-
+        pmnist/adns-sd benchmark.tasks=5 benchmark.validation=0.9
+        train.epochs=2 train.batch_size=32
+    - run: >-
+        pmnist/adns benchmark.tasks=5 benchmark.validation=0.9
+        train.epochs=2 train.batch_size=32
+    - label: AdNS+SD, ratio 5
+      run: >-
+        pmnist/adns-sd benchmark.tasks=5 benchmark.validation=0.9
+        train.epochs=2 train.batch_size=32 method.ratio=5 method.last_ratio=5

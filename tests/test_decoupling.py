@@ -84,20 +84,27 @@ def literal_operators(tasks, historic_spaces, settings):
     for rows, historic in zip(tasks, historic_spaces, strict=True):
         covariances.append(rows.T @ rows / rows.square().sum())
         _, task_space = leading(covariances[-1], 0.995)
+        min_cosine, freed = settings.min_cosine, 1
+        if min_cosine is None:
+            min_cosine = min(0.999, (rows @ task_space).norm() / rows.norm())
+            freed = float((rows @ old).norm() / rows.norm()) ** 2 if old.shape[1] else 1
         left, cosines, _ = torch.linalg.svd(old.T @ task_space, full_matrices=False)
-        shared = old @ left[:, cosines >= settings.min_cosine]
+        shared = old @ left[:, cosines >= min_cosine]
         if settings.accumulate:
             rest = shared - onto(stability) @ shared
             left, sines, _ = torch.linalg.svd(rest, full_matrices=False)
-            shared = torch.cat([stability, left[:, sines**2 > 1 - settings.min_cosine**2]], dim=1)
+            shared = torch.cat([stability, left[:, sines**2 > 1 - min_cosine**2]], dim=1)
         old, stability = historic, shared
 
         mean, operator = sum(covariances) / len(covariances), 0
-        for part, epsilon, zeta in (
-            (onto(stability), 0.99, settings.stability_zeta),
-            (onto(historic) - onto(stability), 0.92, settings.plasticity_zeta),
+        for part, epsilon, zeta, share in (
+            (onto(stability), 0.99, settings.stability_zeta, 1),
+            (onto(historic) - onto(stability), 0.92, settings.plasticity_zeta, freed),
         ):
-            values, vectors = leading(part @ mean @ part, epsilon)
+            size = round(float(part.trace()))
+            kept = size - round(share * (size - len(leading(part @ mean @ part, epsilon)[0])))
+            values, vectors = torch.linalg.eigh(part @ mean @ part)
+            values, vectors = values[SIZE - kept :], vectors[:, SIZE - kept :]
             strengths = values / (values + zeta) if settings.strength == "ridge" else 1 - zeta
             operator = operator + vectors * strengths @ vectors.T
         yield operator
@@ -109,6 +116,7 @@ def literal_operators(tasks, historic_spaces, settings):
         [
             SpaceDecoupling(),
             SpaceDecoupling(accumulate=True),
+            SpaceDecoupling(min_cosine=0.999),
             SpaceDecoupling(min_cosine=0.9, stability_zeta=0.01, plasticity_zeta=0.001),
             SpaceDecoupling(min_cosine=0.9, accumulate=True),
             SpaceDecoupling(strength="constant", stability_zeta=0.1, plasticity_zeta=0.5),

@@ -22,6 +22,7 @@ from avalanche_sd.utils.variant import Variant
 from helpers import relative_change, weights
 
 BENCHMARKS = ["pmnist", "cifar100-10", "cifar100-20", "miniimagenet-20", "tinyimagenet-25"]
+IN_SD_PAPER = ["cifar100-10", "cifar100-20", "miniimagenet-20"]
 BEST = {"cifar100-10/best": "trgp", "cifar100-10-short/best": "trgp-sd"}
 PRETRAINED = [name for name in presets() if "-vit" in name]
 
@@ -54,7 +55,8 @@ def test_every_preset_parses_and_has_the_method_that_it_names():
     ("name", "base", "override"),
     [
         ("pmnist/ewc", "pmnist/naive", "method.name=ewc"),
-        ("cifar100-10-short/trgp-sd", "cifar100-10-short/trgp", "method.decoupling=true"),
+        ("digits/trgp-sd", "digits/trgp", "method.decoupling=true"),
+        ("cifar100-10-short/sgp-sd", "cifar100-10-short/sgp", "method.decoupling.min_cosine=0.999"),
     ],
 )
 def test_a_preset_without_a_file_follows_its_rule(name, base, override, tmp_path):
@@ -110,7 +112,7 @@ def test_the_rules_give_nothing_but_presets(name):
 
 
 def test_every_benchmark_has_every_variant():
-    benchmarks = ["digits", *BENCHMARKS, *(f"{name}-short" for name in BENCHMARKS)]
+    benchmarks = ["digits", "rmnist", *BENCHMARKS, *(f"{name}-short" for name in BENCHMARKS)]
     methods = [
         *BASELINES,
         "naive-adam",
@@ -169,7 +171,9 @@ def test_a_method_meets_its_baseline_on_the_same_data_and_network(name):
     for each in (config, load(Variant.parse(name).name)):
         assert (each.benchmark, each.model) == (naive.benchmark, naive.model)
         assert each.train.epochs == naive.train.epochs
-    assert config.method.decoupling == SpaceDecoupling()
+    is_pinned = benchmark.removesuffix("-short") in IN_SD_PAPER
+    is_pinned |= name in ("pmnist-short/gpm-sd", "pmnist-short/trgp-sd")  # for recorded results
+    assert config.method.decoupling == SpaceDecoupling(min_cosine=0.999 if is_pinned else None)
 
 
 PLATEAU = {

@@ -206,7 +206,8 @@ def test_dimensions_count_the_spaces():
     projector = Projector(layer, decoupling=SpaceDecoupling(plasticity_epsilon=0.5), **EXACT)
     projector.remember([axes[:3]])
     projector.remember([axes[2:5]])
-    expected = {"S": 5, "I": 1, "I_hat": 1, "R": 4, "R_hat": 2, "free": pytest.approx(0.7)}
+    # The tasks overlap by a third, so of the two directions that ε would cut, one is freed.
+    expected = {"S": 5, "I": 1, "I_hat": 1, "R": 4, "R_hat": 3, "free": pytest.approx(0.6)}
     assert projector.dimensions() == {"": expected}
 
 

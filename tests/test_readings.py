@@ -26,6 +26,7 @@ def dimensions(tasks, **reading):
 def test_recorded_covariances_give_the_dimensions_of_the_run_itself(accumulate, tmp_path):
     # At the usual threshold, permuted tasks share no direction.
     settings = ["method.threshold=0.999", f"method.decoupling.accumulate={accumulate}"]
+    settings.append("method.decoupling.min_cosine=0.999")
     assert record(tmp_path, ["digits/gpm-sd", *settings, "--device", "cpu"]) == 0
     by_task = json.loads((tmp_path / "results.json").read_text())["dimensions"][1:]
     expected = [

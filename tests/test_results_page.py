@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from avalanche_sd import SpaceDecoupling
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.schema import Config
@@ -81,13 +80,13 @@ def test_a_result_without_a_row_is_refused(project):
         rebuild(project)
 
 
-def test_the_default_reading_is_the_nearest_to_the_supplement():
+def test_the_reading_of_the_papers_presets_is_the_nearest_to_the_supplement():
     readings = json.loads((ROOT / READINGS).read_text())["readings"]
     nearest = min(readings, key=lambda reading: distance(reading["dimensions"]))
-    default = SpaceDecoupling()
+    preset = Config(**documents.load("cifar100-10/gpm-sd")).method.decoupling
     assert list(nearest.values())[:-1] == [
-        default.min_cosine,
-        default.accumulate,
+        preset.min_cosine,
+        preset.accumulate,
         False,
         "own",
         "part",

@@ -57,6 +57,8 @@ def test_the_other_methods_state_of_format_1(variant):
     projector.load_state_dict(stored["projector"])
 
     assert projector.dimensions() == stored["dimensions"]
+    assert projector.overlaps() == {}
+    torch.testing.assert_close(projector.state_dict()["layers"], stored["projector"]["layers"])
     assert_same_space(projector.basis("0"), stored["basis"], atol=1e-5)
     torch.testing.assert_close(projector.export(1).eval()(stored["inputs"]), stored["outputs"])
     assert projector.penalty().item() == pytest.approx(stored["penalty"], rel=1e-5)
@@ -120,15 +122,22 @@ def test_checkpoint_of_format_1(run_folder, capsys):
     assert resumed["accuracy_matrix"][2] == pytest.approx(stored["accuracy_matrix"][2], abs=1.5)
     assert resumed["dimensions"][2]["fc1"]["S"] > stored["dimensions"][1]["fc1"]["S"]
     assert [step for step, _ in curves_in(run_folder)["accuracy/ACC"]] == [1, 2, 3]
+    assert [list(layers) for layers in resumed["overlaps"][:2]] == [[], []]
+    assert resumed["overlaps"][2]["fc1"]["tolerance"] == 0.999
 
 
 @pytest.mark.parametrize(
     ("words", "folder"),
     [
-        ("digits/gpm-sd", "runs/digits/gpm-sd/seed0-43f0ee"),
+        ("digits/gpm-sd method.decoupling.min_cosine=0.999", "runs/digits/gpm-sd/seed0-43f0ee"),
         ("cifar100-10-short/trgp method.trust=0.3", "runs/cifar100-10-short/trgp/seed0-2c74ff"),
+        ("cifar100-10-short/gpm-sd", "runs/cifar100-10-short/gpm-sd/seed0-bcf393"),
         ("digits/ewc", "runs/digits/ewc/seed0-ee0511"),
-        ("digits/adns-sd seed=2", "runs/digits/adns-sd/seed2-a21ae6"),
+        (
+            "digits/adns-sd seed=2 method.decoupling.min_cosine=0.999 "
+            "method.ratio=5 method.last_ratio=5",
+            "runs/digits/adns-sd/seed2-a21ae6",
+        ),
         (
             "digits/gpm method.name=avalanche.training:EWC method.arguments.ewc_lambda=5",
             "runs/digits/gpm/seed0-e95c7a",

@@ -18,7 +18,8 @@ def checked_memory(rule: Rule, memory: Memory, covariance: Covariance, at: Posit
     name = type(rule).__name__
     memory = in_float64(storable(rule.remember(memory, covariance, at), f"{name}.remember"))
     memory = map_tensors(_compact, memory)
-    if different := sorted(map(repr, memory.keys() ^ rule.empty(0).keys())):
+    required = memory.keys() - rule.optional_entries
+    if different := sorted(map(repr, required ^ rule.empty(0).keys())):
         raise InputError(
             f"Only one of {name}.remember and {name}.empty returns {abridge(different)}. Give "
             "both the same keys, so that a saved state can be checked when it is loaded."
@@ -55,7 +56,7 @@ def is_well_formed(memory: Memory, rule: Rule) -> bool:
     containers = {key: kind for key in empty if (kind := type(empty[key])) in (Tensor, dict, list)}
     return (
         rule.is_intact(memory)
-        and memory.keys() == empty.keys()
+        and memory.keys() - rule.optional_entries == empty.keys()
         and all(isinstance(memory[key], kind) for key, kind in containers.items())
     )
 

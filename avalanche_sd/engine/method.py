@@ -39,6 +39,9 @@ class Rule(Settings):
     A rule is either a ``Method`` or a wrapper around one, such as Space Decoupling.
     """
 
+    #: The entries that a memory may have besides those of the empty one.
+    optional_entries: ClassVar[frozenset[str]] = frozenset()
+
     def check(self, layers: Sequence[str]) -> None:
         """Raise ``InputError`` if the settings do not fit a model with these layer names."""
 

@@ -42,13 +42,20 @@ def extend(basis: Tensor, columns: Tensor) -> Tensor:
 
 def intersect(first: Tensor, second: Tensor, min_cosine: float) -> Tensor:
     """The directions of ``first`` that also lie in ``second``."""
-    shared, _ = _split_by_angle(second, first, min_cosine)
-    return first @ orthonormalise(first.T @ shared)
+    return intersect_with_cosines(first, second, min_cosine)[0]
+
+
+def intersect_with_cosines(
+    first: Tensor, second: Tensor, min_cosine: float
+) -> tuple[Tensor, Tensor]:
+    """The intersection, and the principal cosines of the two subspaces, largest first."""
+    shared, _, cosines = _split_by_angle(second, first, min_cosine)
+    return first @ orthonormalise(first.T @ shared), cosines
 
 
 def add(first: Tensor, second: Tensor, min_cosine: float) -> Tensor:
     """The sum of two subspaces: ``first``, followed by the directions of ``second`` it lacks."""
-    _, lacking = _split_by_angle(second, first, min_cosine)
+    _, lacking, _ = _split_by_angle(second, first, min_cosine)
     return extend(first, lacking)
 
 
@@ -66,9 +73,12 @@ def stack(groups: Sequence[Tensor]) -> Tensor:
     return torch.stack([pad(basis, (0, width - basis.shape[1])) for basis in groups])
 
 
-def _split_by_angle(basis: Tensor, other: Tensor, min_cosine: float) -> tuple[Tensor, Tensor]:
-    """Split the principal vectors of ``basis`` into those near ``other`` and the rest."""
+def _split_by_angle(
+    basis: Tensor, other: Tensor, min_cosine: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the principal vectors of ``basis`` near ``other``, the rest, and all their cosines."""
     overlap = other.T @ basis
     squared_cosines, rotation = eigh(overlap.T @ overlap)
     near = squared_cosines >= max(min_cosine**2 - NOISE, NOISE)
-    return basis @ rotation[:, near], basis @ rotation[:, ~near]
+    cosines = squared_cosines[: other.shape[1]].sqrt().clamp(max=1)
+    return basis @ rotation[:, near], basis @ rotation[:, ~near], cosines

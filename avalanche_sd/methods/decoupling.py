@@ -3,10 +3,14 @@
 The historic space S̄ splits into a stability space I, where the tasks' spaces intersect, and a
 plasticity space R, the rest. Each is truncated by its own ε, to Î and R̂, and protected with its
 own slack ζ.
+
+Two additions are ours, and a fixed ``min_cosine`` turns both off. Without them SD forgets more than
+its base wherever tasks are less alike than those of Split CIFAR-100: the tolerance of the
+intersection follows the data, and R is truncated only as far as new tasks use the old directions.
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -19,13 +23,14 @@ from avalanche_sd.maths import bases
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.linalg import Spectrum, eigh
+from avalanche_sd.methods.overlap import ENTRY, Overlap, energy_share, stored_overlap
 from avalanche_sd.utils.settings import NonNegative, Real, Settings, Share
 
 Zeta = Annotated[Real, Field(ge=0, le=1)]
 
 
 class SpaceDecoupling(Settings):
-    """Settings of Space Decoupling. ``SpaceDecoupling()`` means the paper's values.
+    """Settings of Space Decoupling. ``SpaceDecoupling()`` has the paper's ε and ζ.
 
     Attributes:
         stability_epsilon: ε for I, in the base method's units. ``None`` is the paper's value for
@@ -37,7 +42,10 @@ class SpaceDecoupling(Settings):
         plasticity_zeta: ζ on R̂.
         strength: how strongly a direction with eigenvalue λ is protected: ``λ / (λ + ζ)`` for
             ``"ridge"``, ``1 - ζ`` for ``"constant"``.
-        min_cosine: the cosine from which a direction counts as shared by two spaces.
+        min_cosine: the cosine from which a direction counts as shared by two spaces. ``None``
+            adapts to each layer and task: the cosine is that of the task's inputs to their own
+            space, and R is truncated in proportion to the task's overlap with the earlier ones.
+            With a number, R's ε applies in full. 0.999 fits the paper's table of dimensions.
         accumulate: whether I keeps earlier tasks' overlaps too, and not only the latest.
         split: ``False`` leaves I empty, so that R's ε and ζ apply to all of S̄. For ablations.
     """
@@ -47,7 +55,7 @@ class SpaceDecoupling(Settings):
     stability_zeta: Zeta = 1e-6
     plasticity_zeta: Zeta = 5e-5
     strength: Literal["ridge", "constant"] = "ridge"
-    min_cosine: Share = bases.MIN_COSINE
+    min_cosine: Share | None = None
     accumulate: bool = False
     split: bool = True
 
@@ -55,12 +63,14 @@ class SpaceDecoupling(Settings):
 class Decoupled(Rule):
     """Wraps any method in Space Decoupling.
 
-    It adds the entries ``"stability"`` and ``"ranking"`` to the method's memory, and restricts the
-    method's constraint to Î and R̂.
+    It adds the entries ``"stability"``, ``"ranking"`` and ``"task_overlap"`` to the method's
+    memory, and restricts the method's constraint to Î and R̂.
     """
 
     base: Method
     settings: SpaceDecoupling
+
+    optional_entries: ClassVar[frozenset[str]] = frozenset([ENTRY])
 
     @property
     def epsilons(self) -> tuple[float, float]:
@@ -74,9 +84,9 @@ class Decoupled(Rule):
     def _check_epsilons(self) -> Self:
         for part, epsilon in zip(("stability", "plasticity"), self.epsilons, strict=True):
             self.base.check_epsilon(f"decoupling.{part}_epsilon", epsilon)
-        if "stability" in self.base.empty(0):
+        if taken := {"stability", ENTRY} & self.base.empty(0).keys():
             raise InputError(
-                f"{type(self.base).__name__} stores 'stability' in its memory, which Space "
+                f"{type(self.base).__name__} stores {min(taken)!r} in its memory, which Space "
                 "Decoupling uses. Rename that key."
             )
         return self
@@ -86,7 +96,9 @@ class Decoupled(Rule):
 
     def is_intact(self, memory: Memory) -> bool:
         sizes = {len(memory["basis"]), len(memory["stability"]), memory["ranking"].shape[1]}
-        return self.base.is_intact(memory) and len(sizes) == 1
+        overlap = stored_overlap(memory)
+        is_in_range = overlap is None or all(0 <= value <= 1 for value in overlap[1:])
+        return self.base.is_intact(memory) and len(sizes) == 1 and is_in_range
 
     def empty(self, size: int) -> Memory:
         nothing = bases.empty(size)
@@ -94,25 +106,20 @@ class Decoupled(Rule):
 
     def remember(self, memory: Memory, covariance: Covariance, at: Position) -> Memory:
         grown = checked_memory(self.base, self._base_memory(memory), covariance, at)
-        stability = memory["stability"]
+        added: Memory = {"stability": memory["stability"]}
         if self.settings.split:
-            min_cosine = self.settings.min_cosine
-            met = bases.intersect(memory["basis"], self.base.task_space(covariance, at), min_cosine)
-            if self.settings.accumulate:
-                met = bases.add(stability, met, min_cosine)
-            # A method may recompute S̄ rather than grow it, and I must stay inside.
-            stability = bases.intersect(grown["basis"], met, min_cosine)
+            added = self._split(memory, grown["basis"], covariance, at)
         ranking = self.base.ranking(memory, covariance)
         if "ranking" in grown and torch.equal(ranking, grown["ranking"]):
             ranking = grown["ranking"]  # whose eigenvalues are known
-        return {**grown, "stability": stability, "ranking": ranking}
+        return {**grown, **added, "ranking": ranking}
 
     def constrain(self, memory: Memory) -> Constraint:
         ranking = Covariance(memory["ranking"]).normalised()
         stability = memory["stability"]
         plasticity = bases.without(memory["basis"], stability)
         stable = self._approximate(stability, self.epsilons[0], ranking)
-        plastic = self._approximate(plasticity, self.epsilons[1], ranking)
+        plastic = self._approximate(plasticity, self.epsilons[1], ranking, self._freed(memory))
         own = checked_constraint(self.base, self._base_memory(memory))
         basis, strengths = _restrict(
             own,
@@ -140,10 +147,52 @@ class Decoupled(Rule):
         """Return the memory as the method would have it without Space Decoupling."""
         return {key: memory[key] for key in self.base.empty(0)}
 
-    def _approximate(self, space: Tensor, epsilon: float, ranking: Covariance) -> Spectrum:
-        """Return the leading directions of ``space``, as many as the method's rank rule keeps."""
-        spectrum = ranking.spectrum_inside(space)
-        return spectrum.leading(self.base.rank(spectrum.values, epsilon, ranking))
+    def _split(self, memory: Memory, grown: Tensor, covariance: Covariance, at: Position) -> Memory:
+        """Return the entries for I and for the task's overlap. ``grown`` is the new S̄."""
+        historic, own = memory["basis"], self.base.task_space(covariance, at)
+        tolerance = self._tolerance(covariance, own)
+        met, cosines = bases.intersect_with_cosines(historic, own, tolerance)
+        if self.settings.accumulate:
+            met = bases.add(memory["stability"], met, tolerance)
+        # A method may recompute S̄ rather than grow it, and I must stay inside.
+        entries: Memory = {"stability": bases.intersect(grown, met, tolerance)}
+        if len(cosines):
+            largest, median, smallest = cosines.quantile(cosines.new_tensor([1, 0.5, 0])).tolist()
+            energy = energy_share(covariance, historic)
+            overlap = Overlap(at.task, energy, largest, median, smallest, tolerance)
+            entries[ENTRY] = overlap._asdict()
+        return entries
+
+    def _tolerance(self, covariance: Covariance, own: Tensor) -> float:
+        """Return the cosine from which a direction counts as lying in the task's ``own`` space.
+
+        The method takes the task's inputs to lie in that space, so by default any direction does
+        that is as near as they are. The root of their share of energy in it is their cosine to it.
+        """
+        if self.settings.min_cosine is not None:
+            return self.settings.min_cosine
+        return min(bases.MIN_COSINE, energy_share(covariance, own) ** 0.5)
+
+    def _freed(self, memory: Memory) -> float:
+        """Return the share that is set free of the directions that R's ε would cut.
+
+        Freeing an old direction always costs the old tasks, but helps only tasks that use the old
+        directions. So by default the share is that of the newest task's energy in them.
+        """
+        overlap = stored_overlap(memory)
+        adapts = self.settings.min_cosine is None and self.settings.split
+        return overlap.energy if overlap and adapts else 1.0
+
+    def _approximate(
+        self, space: Tensor, epsilon: float, ranking: Covariance, freed: float = 1.0
+    ) -> Spectrum:
+        """Return the leading directions of ``space``, as many as the method's rank rule keeps.
+
+        Of those that the rule cuts, only the weakest share ``freed`` is left out.
+        """
+        spectrum, size = ranking.spectrum_inside(space), space.shape[1]
+        cut = size - self.base.rank(spectrum.values, epsilon, ranking)
+        return spectrum.leading(size - round(freed * cut))
 
     def _strengths(self, values: Tensor, zeta: float) -> Tensor:
         """Return the strength of each direction. The supplement gives ζ but not this formula."""

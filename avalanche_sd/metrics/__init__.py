@@ -2,6 +2,7 @@
 
 from avalanche_sd.metrics.accuracy import AccuracyMatrix
 from avalanche_sd.metrics.dimensions import SubspaceDimensions
+from avalanche_sd.metrics.overlap import TaskOverlap
 from avalanche_sd.metrics.trust import TrustRegions
 
-__all__ = ["AccuracyMatrix", "SubspaceDimensions", "TrustRegions"]
+__all__ = ["AccuracyMatrix", "SubspaceDimensions", "TaskOverlap", "TrustRegions"]

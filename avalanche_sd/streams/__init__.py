@@ -4,6 +4,7 @@ from avalanche_sd.streams.batches import TensorBatches
 from avalanche_sd.streams.classic import (
     permuted_digits,
     permuted_mnist,
+    rotated_mnist,
     split_cifar100,
     split_image_folders,
     split_miniimagenet,
@@ -16,6 +17,7 @@ __all__ = [
     "TensorBatches",
     "permuted_digits",
     "permuted_mnist",
+    "rotated_mnist",
     "split_cifar100",
     "split_image_folders",
     "split_miniimagenet",

@@ -23,12 +23,19 @@ from avalanche_sd.data.digits import load_digits
 from avalanche_sd.data.folders import ImageFolders
 from avalanche_sd.data.locate import Location
 from avalanche_sd.data.mnist import MNIST
-from avalanche_sd.streams.tasks import Normalisation, class_groups, permute_pixels, split_classes
+from avalanche_sd.streams.tasks import (
+    Normalisation,
+    class_groups,
+    permute_pixels,
+    rotate_images,
+    split_classes,
+)
 from avalanche_sd.utils.classifier_settings import Scenario
 from avalanche_sd.utils.settings import Count, Real, Seed, Settings
 
 CIFAR = Normalisation((125.3, 123.0, 113.9), (63.0, 62.1, 66.7))
 IMAGENET = Normalisation((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
+_MNIST = Normalisation([0.1307 * 255], [0.3081 * 255])
 
 
 class _Arguments(Settings):
@@ -40,6 +47,11 @@ class _Arguments(Settings):
 
 class _FolderArguments(_Arguments):
     size: Annotated[Count, Field(le=2**16)]
+
+
+class _RotatedArguments(_Arguments):
+    degrees: Annotated[Real, Field(ge=-360, le=360)]
+    examples: Count | None
 
 
 def split_cifar100(
@@ -139,8 +151,28 @@ def permuted_mnist(
     ``data=None`` downloads it.
     """
     _Arguments(tasks=tasks, validation=validation, seed=seed)
-    normalisation = Normalisation([0.1307 * 255], [0.3081 * 255])
-    return permute_pixels(MNIST.load(data), tasks, normalisation, validation, seed)
+    return permute_pixels(MNIST.load(data), tasks, _MNIST, validation, seed)
+
+
+def rotated_mnist(
+    tasks: int = 5,
+    *,
+    data: Location = None,
+    degrees: float = 30,
+    examples: int | None = None,
+    validation: float = 0.1,
+    seed: int = 0,
+) -> CLScenario:
+    """Make tasks from MNIST, of which task ``t`` is turned anticlockwise by ``t * degrees``.
+
+    All tasks have the same ``examples`` training images, drawn by the seed, and the validation
+    data is a share of these. ``None`` takes all. ``data=None`` downloads MNIST.
+    """
+    own = _RotatedArguments(
+        tasks=tasks, validation=validation, seed=seed, degrees=degrees, examples=examples
+    )
+    angles = [task * own.degrees for task in range(own.tasks)]
+    return rotate_images(MNIST.load(data), angles, own.examples, _MNIST, validation, seed)
 
 
 def permuted_digits(tasks: int = 5, *, validation: float = 0.1, seed: int = 0) -> CLScenario:

@@ -28,6 +28,7 @@ class Examples:
     #: The mean and standard deviation per channel, on a scale of 0 to 255: ``[channels, 1, 1]``.
     mean: Tensor
     deviation: Tensor
+    #: For each pixel, the index of the stored pixel that it shows.
     permutation: Tensor | None = None
     #: The augmentation is applied to training batches only.
     augmentation: CropAndFlip | None = None

@@ -1,4 +1,4 @@
-"""Two ways of making tasks from a data set: split its classes, or permute its pixels."""
+"""Ways of making tasks from a data set: split its classes, permute its pixels, or rotate it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +10,7 @@ import torch
 from avalanche.benchmarks.scenarios import CLScenario, benchmark_from_datasets
 from avalanche.benchmarks.scenarios.supervised import with_classes_timeline
 from avalanche.benchmarks.scenarios.task_aware import with_task_labels
+from torchvision.transforms.functional import rotate
 
 from avalanche_sd.data.images import DataSet, Images
 from avalanche_sd.errors import InputError
@@ -112,6 +113,33 @@ def permute_pixels(
     tasks = [
         {stream: replace(examples, permutation=order) for stream, examples in plain.items()}
         for order in orders
+    ]
+    return _benchmark(tasks, data)
+
+
+def rotate_images(
+    data: DataSet,
+    angles: Sequence[float],
+    examples: int | None,
+    normalisation: Normalisation,
+    validation: float,
+    seed: int,
+) -> CLScenario:
+    """Build a benchmark with a task for each angle, from this many of the training images.
+
+    Each pixel takes the value of its nearest source, so all tasks share one copy of the images.
+    What turns in from outside the frame takes that of the top left pixel, which is background.
+    """
+    random, available = np.random.default_rng(seed), len(data.train.labels)
+    if (examples or 0) > available:
+        raise InputError(f"examples: should be at most the {available} training images there are.")
+    train = data.train.take(random.permutation(available)[:examples])
+    plain = _task(train, data.test, normalisation, validation, random)
+    places = torch.arange(train.pixels[0].size, dtype=torch.float64).view(train.pixels.shape[1:])
+    sources = [rotate(places, angle).flatten().long() for angle in angles]
+    tasks = [
+        {stream: replace(each, permutation=source) for stream, each in plain.items()}
+        for source in sources
     ]
     return _benchmark(tasks, data)
 

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from avalanche_sd import SpaceDecoupling
 from benchmarks.decoupling.readings import Reading
 from benchmarks.decoupling.supplement import SPACES, TABLE_1, distance
 from benchmarks.page.columns import COLUMNS, Entry
@@ -14,18 +13,20 @@ from benchmarks.page.plan import Plan, Table
 def blocks(plan: Plan) -> dict[str, str]:
     record = json.loads((plan.folder / "readings.json").read_text("utf-8"))
     readings = {_reading(each): each["dimensions"] for each in record["readings"]}
-    default = SpaceDecoupling()
     return {
         **{name: _results(table, plan) for name, table in plan.tables.items()},
         "hardware": _hardware(plan),
         "readings": _readings(readings),
-        "dimensions": _dimensions(readings[Reading(default.min_cosine, default.accumulate)]),
+        "dimensions": _dimensions(readings[Reading()]),
     }
 
 
 def _results(table: Table, plan: Plan) -> str:
-    base = plan.group(table.rows[0])
-    entries = [Entry(row, plan.group(row), base) for row in table.rows]
+    groups = [plan.group(row) for row in table.rows]
+    entries = [
+        Entry(row, groups[number], groups[number - number % 2 if table.pairs else 0])
+        for number, row in enumerate(table.rows)
+    ]
     return _grid(
         table.columns, ([COLUMNS[name](each) for name in table.columns] for each in entries)
     )

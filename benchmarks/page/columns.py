@@ -14,7 +14,7 @@ from benchmarks.page.plan import Row
 class Entry(NamedTuple):
     row: Row
     group: Group
-    #: That of the table's first row, with which gains are paired.
+    #: That of the first row of the table, or of the pair, with which gains are paired.
     base: Group
 
     def mean(self, of: Callable[[Result], float | None], style: str = "z.1f") -> str:

@@ -45,6 +45,8 @@ class Row(Settings):
 class Table(Settings):
     columns: tuple[str, ...]
     rows: tuple[Row, ...]
+    #: Whether the rows come in pairs, and a gain is over the first of its pair.
+    pairs: bool = False
 
 
 class Plan:

@@ -16,6 +16,7 @@ from pydantic import (
 
 from avalanche_sd.errors import InputError, suggest
 from avalanche_sd.experiments.config.imports import is_import_path, short_name
+from avalanche_sd.maths.bases import MIN_COSINE
 from avalanche_sd.methods import METHODS
 from avalanche_sd.methods.decoupling import SpaceDecoupling
 from avalanche_sd.methods.registry import EXTENSIONS
@@ -182,6 +183,14 @@ def _extension_configs(extensions: Any) -> list[Settings]:
 def as_section(value: Any) -> Any:
     """Read ``true`` as a section with all its defaults, and ``false`` as no section."""
     return ({} if value else None) if isinstance(value, bool) else value
+
+
+def with_first_tolerance(method: Any) -> Any:
+    """Return a ``method`` section as version 1 meant it, with 0.999 as the default tolerance."""
+    own = _switch(method.get("decoupling")) if isinstance(method, dict) else None
+    if not isinstance(own, dict):
+        return method
+    return method | {"decoupling": {"min_cosine": MIN_COSINE} | own}
 
 
 class ProjectionConfig(MethodConfig, _ClassSection):

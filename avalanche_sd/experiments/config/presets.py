@@ -4,7 +4,8 @@ A preset is named ``<benchmark>/<method>``. It is either the file of that name u
 or, if there is no such file, derived from one by a rule:
 
 - A baseline, such as ``pmnist/ewc``, is ``pmnist/naive`` with that method name.
-- A name with ``-sd``, such as ``pmnist/gpm-sd``, is ``pmnist/gpm`` with Space Decoupling on.
+- A name with ``-sd``, such as ``pmnist/gpm-sd``, is ``pmnist/gpm`` with Space Decoupling on. On the
+  benchmarks of its paper, the tolerance is the one that fits the paper's table of dimensions.
 
 This module does not import torch, so that ``--help`` and ``list`` answer at once.
 """
@@ -23,6 +24,8 @@ ROOT = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.par
 _BASELINES = ("ewc", "mas", "si", "lwf", "replay", "agem", "gem", "cumulative")
 #: The presets that are not named after a projection method, and so get no ``-sd`` variant.
 _WITHOUT_SD = {"naive", "naive-adam", "best", "frozen", "first-task", *_BASELINES}
+#: The benchmarks of the Space Decoupling paper. Their short protocols count too.
+_IN_SD_PAPER = {"cifar100-10", "cifar100-20", "miniimagenet-20"}
 
 
 def presets() -> list[str]:
@@ -65,15 +68,15 @@ def derived_document(path: Path) -> dict[str, Any] | None:
     """
     if path.suffix != ".yaml" or path.is_file():
         return None
-    variant = Variant.parse(path.stem)
+    variant, folder = Variant.parse(path.stem), path.parent.resolve()
+    is_in_paper = folder.name.removesuffix("-short") in _IN_SD_PAPER
     base, method = (
-        (variant.name, {"decoupling": True})
+        (variant.name, {"decoupling": {"min_cosine": 0.999} if is_in_paper else True})
         if variant.decoupled
         else ("naive", {"name": variant.name})
     )
     if not (path.parent / f"{base}.yaml").is_file():
         return None
-    folder = path.parent.resolve()
     if folder.parent.name != ROOT.resolve().name or f"{folder.name}/{path.stem}" not in presets():
         return None
     return {"extends": f"{folder.name}/{base}", "method": method}

@@ -20,6 +20,7 @@ from avalanche_sd.experiments.config.method_configs import (
     as_section,
     imported_method_config,
     method_configs,
+    with_first_tolerance,
 )
 from avalanche_sd.utils.classifier_settings import ClassifierSettings, Scenario
 from avalanche_sd.utils.lr_schedule import LearningRate, Schedule
@@ -53,6 +54,7 @@ class Facts(NamedTuple):
 BENCHMARKS: dict[str, tuple[tuple[int, ...], int | None]] = {
     "digits": ((1, 16, 16), None),
     "pmnist": ((1, 28, 28), None),
+    "rmnist": ((1, 28, 28), None),
     "cifar100": ((3, 32, 32), 100),
     "miniimagenet": ((3, 84, 84), 100),
     "tinyimagenet": ((3, 64, 64), 200),
@@ -88,6 +90,11 @@ class BenchmarkConfig(Settings):
 
 class FoldersConfig(BenchmarkConfig):
     size: Count = 64
+
+
+class RotatedConfig(BenchmarkConfig):
+    degrees: Annotated[Real, Field(ge=-360, le=360)] = 30.0
+    examples: Count | None = None
 
 
 class ImportedBenchmark(Imported):
@@ -146,7 +153,8 @@ class TrainConfig(Schedule):
 
 
 def _benchmarks() -> dict[str, type[Settings]]:
-    return {**dict.fromkeys(BENCHMARKS, BenchmarkConfig), "folders": FoldersConfig}
+    own: dict[str, type[Settings]] = {"rmnist": RotatedConfig, "folders": FoldersConfig}
+    return {**dict.fromkeys(BENCHMARKS, BenchmarkConfig), **own}
 
 
 def _models() -> dict[str, type[Settings]]:
@@ -213,6 +221,8 @@ class Config(Settings):
             document = document | {"model": model}
         if is_first and is_import_path(str(benchmark.get("name"))):
             document = {"classifier": None} | document
+        if is_first and "method" in document:
+            document = document | {"method": with_first_tolerance(document["method"])}
         return document | {"version": VERSION} if is_first else document
 
     @field_validator("version")
@@ -295,7 +305,9 @@ def _check_benchmark(benchmark: BenchmarkConfig, model: str, train: TrainConfig)
         return
     has_colour = benchmark.facts.shape[0] == 3
     if benchmark.augment and not has_colour:
-        raise InputError("benchmark.augment: permuted pixels cannot be cropped. Set it false.")
+        raise InputError(
+            "benchmark.augment: permuted or rotated pixels cannot be cropped. Set it false."
+        )
     is_convolutional = model in _models() and model != "mlp"
     if (is_convolutional and not has_colour) or (
         model == "alexnet" and benchmark.name != "cifar100"

@@ -26,6 +26,11 @@ _STYLE: Any = {
     "font.size": 9,
 }
 _SPACES = {"S": "Historic space S̄", "I": "Stability space I", "R": "Plasticity space R"}
+_OVERLAPS = {
+    "largest_cosine": "Largest principal cosine",
+    "median_cosine": "Median principal cosine",
+    "energy": "Share of energy in S̄",
+}
 
 
 def figures_of(benchmark: Benchmark) -> Iterator[tuple[str, Figure]]:
@@ -39,7 +44,7 @@ def figures_of(benchmark: Benchmark) -> Iterator[tuple[str, Figure]]:
     title += ". SD is a reconstruction" * any(group.has_sd for group in groups)
     drawers = {"accuracy": _curves, "matrix": _matrices, "stability": _trade_off, "spaces": _spaces}
     with mpl.rc_context(_STYLE):
-        for name, draw in drawers.items():
+        for name, draw in {**drawers, "overlap": _overlaps}.items():
             if (figure := draw(groups)) is not None:
                 figure.suptitle(title)
                 yield name, figure
@@ -99,21 +104,39 @@ def _spaces(groups: Sequence[Group]) -> Figure | None:
     # Each method with SD fills a row, and the others share the rest.
     groups.sort(key=lambda group: not group.has_sd)
     panels = [(g, space) for g in groups for space in _SPACES if space == "S" or g.has_sd]
+    return _by_layer(panels, "dimensions", _SPACES, "Directions")
+
+
+def _overlaps(groups: Sequence[Group]) -> Figure | None:
+    groups = [group for group in groups if all(any(each.overlaps) for each in group.results)]
+    if not groups:
+        return None
+    panels = [(group, key) for group in groups for key in _OVERLAPS]
+    figure = _by_layer(panels, "overlaps", _OVERLAPS, "Overlap with earlier tasks")
+    figure.axes[0].set_ylim(top=1.05)
+    return figure
+
+
+def _by_layer(
+    panels: Sequence[tuple[Group, str]], field: str, titles: dict[str, str], up: str
+) -> Figure:
+    """Draw a curve for each layer. A panel names a group, and a key in its results' ``field``."""
     columns, rows = min(3, len(panels)), ceil(len(panels) / 3)
     figure = Figure((2.7 * columns + 2, 2.3 * rows + 0.5))
-    layers = list({layer: 0 for group in groups for layer in group.results[0].dimensions[-1]})
+    records = [getattr(group.results[0], field) for group, _ in panels]
+    layers = list({layer: 0 for record in records for task in record[::-1] for layer in task})
     colours = mpl.colormaps["viridis"](np.linspace(0, 0.9, len(layers)))
-    for number, (group, space) in enumerate(panels):
+    for number, (group, key) in enumerate(panels):
         first = figure.axes[0] if number else None
         axes = figure.add_subplot(rows, columns, number + 1, sharey=first, xlabel="Tasks trained")
         for layer, colour in zip(layers, colours, strict=True):
-            counts = [
-                [task.get(layer, {}).get(space, np.nan) for task in result.dimensions]
+            values = [
+                [task.get(layer, {}).get(key, np.nan) for task in getattr(result, field)]
                 for result in group.results
             ]
-            axes.plot(range(1, len(counts[0]) + 1), np.mean(counts, 0), ".-", color=colour)
-        axes.set_title(f"{_wrapped(group.label)}\n{_SPACES[space]}", fontsize="medium")
-        axes.set_ylabel("" if number % columns else "Directions")
+            axes.plot(range(1, len(values[0]) + 1), np.mean(values, 0), ".-", color=colour)
+        axes.set_title(f"{_wrapped(group.label)}\n{titles[key]}", fontsize="medium")
+        axes.set_ylabel("" if number % columns else up)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.set_ylim(bottom=0)
     every = ceil(len(layers) / 8)  # list at most 8 layers; the colours follow their order

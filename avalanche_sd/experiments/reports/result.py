@@ -31,6 +31,7 @@ class Result(BaseModel):
     epochs: list[int] = []
     machine: dict[str, Any] = {}
     dimensions: list[dict[str, dict[str, float]]] = []
+    overlaps: list[dict[str, dict[str, float]]] = []
     validation_acc: float | None = None
     stores_old_data: bool | None = False
     state_bytes: int | None = None

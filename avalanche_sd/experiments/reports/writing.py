@@ -9,7 +9,9 @@ from avalanche_sd.utils import atomic_files
 
 #: Lists the files that the last report wrote, one on each line.
 _LIST = ".report-files"
-_NAMES = re.compile(r"table\.(md|csv|tex)|(\d+-)?(accuracy|matrix|stability|spaces)\.(png|pdf)")
+_NAMES = re.compile(
+    r"table\.(md|csv|tex)|(\d+-)?(accuracy|matrix|stability|spaces|overlap)\.(png|pdf)"
+)
 
 
 def replace_report(out: Path, files: Mapping[str, bytes]) -> None:
@@ -44,5 +46,6 @@ def _earlier_files(out: Path) -> set[str]:
         name
         for name in present
         if table.startswith(b"Benchmark,Method,Seeds,")
+        if "overlap" not in name  # it drew no such figure
         if name.startswith("table.") or b"Matplotlib" in (out / name).read_bytes()
     }

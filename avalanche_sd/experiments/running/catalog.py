@@ -31,6 +31,7 @@ from avalanche_sd.experiments.config.schema import (
     FoldersConfig,
     ImportedBenchmark,
     MLPConfig,
+    RotatedConfig,
     ViTConfig,
 )
 from avalanche_sd.experiments.config.user_methods import build_extension, build_method
@@ -66,6 +67,9 @@ def build_benchmark(config: Config, data: Path | None) -> CLScenario:
 
 def _own_benchmark(config: Config, section: BenchmarkConfig, data: Path | None) -> CLScenario:
     arguments: dict[str, Any] = {"validation": section.validation, "seed": config.seed}
+    if isinstance(section, RotatedConfig):
+        arguments |= {"degrees": section.degrees, "examples": section.examples}
+        return streams.rotated_mnist(section.tasks, data=data, **arguments)
     if section.name == "digits":
         return streams.permuted_digits(section.tasks, **arguments)
     if section.name == "pmnist":

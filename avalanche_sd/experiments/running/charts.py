@@ -14,7 +14,7 @@ from torch.utils.tensorboard.summary import hparams
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.running import torchrun
-from avalanche_sd.metrics.dimensions import tag
+from avalanche_sd.metrics import dimensions, overlap
 
 #: For each metric name, its steps and its values.
 Curves = dict[str, tuple[list[int], list[float]]]
@@ -28,6 +28,12 @@ _SPACES = {
     "R_hat": "Protected part of R",
     "free": "Share of directions still free",
 }
+_OVERLAPS = {
+    "largest_cosine": "Largest principal cosine",
+    "median_cosine": "Median principal cosine",
+    "energy": "Share of its energy in the historic space",
+}
+_EACH_LAYER = "(?!_mean$).*"
 #: The layout of the "Custom Scalars" tab, which draws several curves in one chart.
 _LAYOUT = {
     "Accuracy, by tasks trained": {
@@ -36,7 +42,12 @@ _LAYOUT = {
         "Each task": ["Multiline", ["accuracy_by_task/.*"]],
     },
     "Directions in each layer, by tasks trained": {
-        title: ["Multiline", [tag(space, "(?!_mean$).*")]] for space, title in _SPACES.items()
+        title: ["Multiline", [dimensions.tag(space, _EACH_LAYER)]]
+        for space, title in _SPACES.items()
+    },
+    "Overlap of each task with the earlier ones, in each layer": {
+        title: ["Multiline", [overlap.tag(figure, _EACH_LAYER)]]
+        for figure, title in _OVERLAPS.items()
     },
 }
 

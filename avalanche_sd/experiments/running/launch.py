@@ -19,6 +19,7 @@ from avalanche_sd.experiments.config.user_methods import resolve_config
 from avalanche_sd.experiments.reports.summary import summarise
 from avalanche_sd.experiments.running import machine, torchrun
 from avalanche_sd.experiments.running.folder import RunFolder, predates_classifier
+from avalanche_sd.maths.bases import MIN_COSINE
 from avalanche_sd.utils.distributed import Peers
 
 DEMONSTRATION = ("digits/naive", "digits/gpm", "digits/gpm-sd")
@@ -66,6 +67,7 @@ def _print_summary(results: list[dict[str, Any]], folders: list[RunFolder]) -> N
 def _default_folder(name: str, config: Config) -> Path:
     """Return a folder named by a hash of the settings, so that the same command resumes."""
     parent = Path("runs", name if name in presets() else Path(name).stem)
+    config = _with_hashed_tolerance(config)
 
     def named(without: dict[str, Any]) -> Path:
         settings = config.model_dump_json(exclude={"seed": True, **without}, exclude_defaults=True)
@@ -80,6 +82,21 @@ def _default_folder(name: str, config: Config) -> Path:
         return earlier
     format_1 = named(no_code)
     return format_1 if format_1.exists() else named({})
+
+
+def _with_hashed_tolerance(config: Config) -> Config:
+    """Return the config with SD's ``min_cosine`` as a folder's name has it.
+
+    The hash leaves out defaults, and for this key that must stay version 1's default of 0.999.
+    Today's default is hashed as 0, which no config can hold.
+    """
+    decoupling = getattr(config.method, "decoupling", None)
+    if decoupling is None:
+        return config
+    hashed = {MIN_COSINE: None, None: 0.0}.get(decoupling.min_cosine, decoupling.min_cosine)
+    decoupling = decoupling.model_copy(update={"min_cosine": hashed})
+    method = config.method.model_copy(update={"decoupling": decoupling})
+    return config.model_copy(update={"method": method})
 
 
 def finished_results(

@@ -76,6 +76,8 @@ class Run:
         shuffle = isinstance(self._config.benchmark, ImportedBenchmark)
         strategy.eval(benchmark.test_stream[: task + 1], shuffle=shuffle)
         self._record["dimensions"].append(self._setup.dimensions.result())
+        # A checkpoint of the first release has no overlaps for the tasks that it has finished.
+        self._record.setdefault("overlaps", [{}] * task).append(self._setup.overlaps.result())
         self._record["epochs"].append(strategy.clock.train_exp_epochs)
         self._record["seconds"].append(round(time.perf_counter() - self._task_started, 2))
 

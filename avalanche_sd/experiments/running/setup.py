@@ -13,7 +13,7 @@ from avalanche_sd.experiments.config.schema import Config, Facts
 from avalanche_sd.experiments.running import catalog, classifying, online, sizing, torchrun
 from avalanche_sd.experiments.running.baselines import baseline_of
 from avalanche_sd.experiments.running.calibration import Calibration
-from avalanche_sd.metrics import AccuracyMatrix, SubspaceDimensions, TrustRegions
+from avalanche_sd.metrics import AccuracyMatrix, SubspaceDimensions, TaskOverlap, TrustRegions
 from avalanche_sd.models import AlexNet
 from avalanche_sd.plugins.projection import plugin_of
 from avalanche_sd.streams.conversion import examples_of
@@ -39,9 +39,10 @@ class Setup:
         sizing.check_tasks(config)
         self.config = config
         self.accuracy, self.dimensions = AccuracyMatrix(), SubspaceDimensions()
+        self.overlaps = TaskOverlap()
         silent = None if torchrun.rank() else BaseLogger()  # Avalanche warns if there is none
         self.evaluator = EvaluationPlugin(
-            self.accuracy, self.dimensions, TrustRegions(), loggers=silent
+            self.accuracy, self.dimensions, self.overlaps, TrustRegions(), loggers=silent
         )
         # Where the data's shape is known, the settings are checked before any is read.
         facts = config.benchmark.facts

@@ -1,2 +1,0 @@
-extends: digits/adns
-method: {ratio: 5, last_ratio: 5, decoupling: true}

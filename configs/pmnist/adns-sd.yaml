@@ -1,2 +1,0 @@
-extends: pmnist/adns
-method: {ratio: 5, last_ratio: 5, decoupling: true}

@@ -1,0 +1,2 @@
+extends: rmnist/gpm
+method: {name: sgp}

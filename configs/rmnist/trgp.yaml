@@ -1,0 +1,2 @@
+extends: rmnist/gpm
+method: {name: trgp, trust: 0.2}
