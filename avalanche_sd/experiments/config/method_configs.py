@@ -187,7 +187,7 @@ def as_section(value: Any) -> Any:
 
 def with_first_tolerance(method: Any) -> Any:
     """Return a ``method`` section as version 1 meant it, with 0.999 as the default tolerance."""
-    own = _switch(method.get("decoupling")) if isinstance(method, dict) else None
+    own = as_section(method.get("decoupling")) if isinstance(method, dict) else None
     if not isinstance(own, dict):
         return method
     return method | {"decoupling": {"min_cosine": MIN_COSINE} | own}
