@@ -161,4 +161,4 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [title.lower().replace(" ", "-") for title in titles]
+            assert anchor in [title.lower().replace(" ", "-").replace("'", "") for title in titles]

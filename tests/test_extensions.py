@@ -294,7 +294,7 @@ def test_a_users_parameters_train_are_routed_by_task_and_are_stored(kind, decoup
     def make():
         torch.manual_seed(0)
         extensions = [Shift(layer="features.0")]
-        options = {"extensions": extensions, "decoupling": decoupling, "train_epochs": 5}
+        options = {"extensions": extensions, "decoupling": decoupling, "train_epochs": 8}
         return build(kind, MTSimpleMLP(256, 32), **options)
 
     strategy, resumed = make(), make()

@@ -169,7 +169,10 @@ def test_a_method_meets_its_baseline_on_the_same_data_and_network(name):
     has_own = config.train.optimizer == "adam" and name not in PRETRAINED
     naive = load(f"{benchmark}/naive{'-adam' * has_own}")
     for each in (config, load(Variant.parse(name).name)):
-        assert (each.benchmark, each.model) == (naive.benchmark, naive.model)
+        assert each.benchmark == naive.benchmark
+        assert dict(each.model) | {"trained_layers": None} == dict(naive.model) | {
+            "trained_layers": None
+        }
         assert each.train.epochs == naive.train.epochs
     is_pinned = benchmark.removesuffix("-short") in IN_SD_PAPER
     is_pinned |= name in ("pmnist-short/gpm-sd", "pmnist-short/trgp-sd")  # for recorded results

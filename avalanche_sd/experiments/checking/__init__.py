@@ -30,7 +30,8 @@ _HEADING = "## avalanche-sd check"
 _COLUMNS = ["Method", *PRECISIONS, "Old outputs", "Against CPU", "Step, ms", "× Naive", "Result"]
 _LEGEND = (
     "The four precisions give the largest relative error of a constrained step against its formula "
-    f"(at most {MOST_STEP_ERROR:g}). Old outputs is their change under any of those, where the "
+    f"(at most {MOST_STEP_ERROR:g}), beyond what rounding the weights to float32 explains. "
+    "Old outputs is their change under any of those, where the "
     f"method promises none (at most {MOST_DRIFT:g}). Against CPU compares what the last task has "
     f"learned in float32 (at most {MOST_FROM_CPU:g}). Steps are timed on the reduced ResNet-18 "
     "with batches of 32. SD is a reconstruction."

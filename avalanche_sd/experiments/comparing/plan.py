@@ -120,7 +120,7 @@ def _documents(benchmark: str, methods: Sequence[str]) -> dict[str, Document]:
             f"{benchmark!r} is neither a benchmark nor a file. {suggest(benchmark, known)}"
         )
 
-    shared = {key: reference[key] for key in ("benchmark", "model") if key in reference}
+    shared: Document = {key: reference[key] for key in ("benchmark", "model") if key in reference}
     by_name: dict[str, Document] = {}
     for method in dict.fromkeys(methods):
         name, own = _own_document(method, benchmark, reference)
