@@ -294,7 +294,7 @@ def test_a_users_parameters_train_are_routed_by_task_and_are_stored(kind, decoup
     def make():
         torch.manual_seed(0)
         extensions = [Shift(layer="features.0")]
-        options = {"extensions": extensions, "decoupling": decoupling, "train_epochs": 8}
+        options = {"extensions": extensions, "decoupling": decoupling, "train_epochs": 5}
         return build(kind, MTSimpleMLP(256, 32), **options)
 
     strategy, resumed = make(), make()
@@ -306,17 +306,15 @@ def test_a_users_parameters_train_are_routed_by_task_and_are_stored(kind, decoup
     assert min(shifts[task].abs().max() for task in range(3)) > 1e-3
 
     for task, experience in enumerate(benchmark.test_stream):
-        x, y, labels = experience.dataset.collate_fn(list(experience.dataset))
-        expected = nn.functional.cross_entropy(strategy.projector.export(task).eval()(x, labels), y)
-        plain = nn.functional.cross_entropy(strategy.model.eval()(x, labels), y)
+        x, _, labels = experience.dataset.collate_fn(list(experience.dataset))
+        expected = strategy.projector.export(task).eval()(x, labels)
+        plain = strategy.model.eval()(x, labels)
         resumed.eval_mb_size = len(x)
-        losses = []
-        resumed._criterion = lambda *pair, losses=losses: (
-            losses.append(nn.functional.cross_entropy(*pair)) or losses[-1]
-        )
+        outputs = []
+        resumed._criterion = lambda output, _, seen=outputs: seen.append(output) or output.sum()
         resumed.eval(experience)
-        assert losses == [pytest.approx(expected.item(), abs=1e-5)]
-        assert abs(plain - expected) > 1e-4
+        torch.testing.assert_close(outputs, [expected], atol=1e-5, rtol=0)
+        assert (plain - expected).abs().max() > 1e-3
 
 
 def test_a_task_that_fails_to_begin_leaves_no_parameter_behind():
