@@ -145,3 +145,16 @@ def test_compare_keeps_the_controls_apart_and_infloras_own_layers(capsys):
     ]
     assert [each.model.trained_layers for each in runs.values()] == [None] * 3 + [("qkv",)]
     assert not capsys.readouterr().err
+
+
+def test_leaving_out_the_last_blocks_other_tokens_changes_no_output_or_gradient():
+    import timm
+
+    model = PretrainedViT(3, CIFAR, architecture="test_vit", size=32, pretrained=False)
+    whole = timm.create_model("test_vit", num_classes=0, img_size=32)
+    whole.load_state_dict(model.backbone.state_dict())
+    images, weights, found = torch.randn(4, 3, 32, 32), torch.randn(whole.num_features), []
+    for network in (model.backbone, whole):
+        (features := network(images)).matmul(weights).sum().backward()
+        found.append([features, *(block.attn.qkv.weight.grad for block in network.blocks)])
+    torch.testing.assert_close(*found)

@@ -53,6 +53,12 @@ class PretrainedViT(nn.Module):
                 if name.rpartition(".")[2] in trained_layers:
                     module.requires_grad_(True)
 
+        if self.backbone.global_pool == "token":
+            # Only the class token leaves the last block. So the other tokens need not be computed
+            # after its attention, and a method need not protect them there.
+            for module in (blocks[-1].attn.proj, blocks[-1].norm2):
+                module.register_forward_pre_hook(_class_token_only)
+
         config = self.backbone.pretrained_cfg
         wanted = (config["mean"], config["std"]) if normalise else ([0.0], [1.0])
         mean, deviation = (torch.tensor(each).view(-1, 1, 1) / 255 for each in given)
@@ -70,6 +76,10 @@ class PretrainedViT(nn.Module):
         else:
             x = nn.functional.interpolate(x, size, mode="bilinear")
         return self.head(self.backbone(x))
+
+
+def _class_token_only(module: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
+    return (args[0][:, :1],)
 
 
 def random_crops(count: int) -> Tensor:
