@@ -18,7 +18,7 @@ _STYLE: dict[str, Any] = {
   avalanche-sd run cifar100-10-short/gpm-sd --data ~/data
   avalanche-sd run pmnist/gpm seed=1 train.epochs=2 benchmark.first_tasks=3
   avalanche-sd compare digits --methods naive,ewc,gpm,gpm-sd --seeds 0-2
-  avalanche-sd compare digits --methods gpm,sgp --grid method.threshold=0.9,0.97
+  avalanche-sd compare digits --methods gpm,sgp --grid train.lr=0.03,0.1,0.3 --select validation
   avalanche-sd report runs/compare/digits
   avalanche-sd check --device cuda""",
     "formatter_class": argparse.RawDescriptionHelpFormatter,
@@ -79,13 +79,14 @@ def _compare(options: argparse.Namespace) -> None:
         options.data,
         options.out,
         Resources(_split([options.device or ""]), options.jobs, slurm if options.slurm else None),
+        selects=options.select is not None,
     )
 
 
 def _report(options: argparse.Namespace) -> None:
     from avalanche_sd.experiments.reports import report
 
-    report(options.folder, options.out, options.base)
+    report(options.folder, options.out, options.base, selects=options.select is not None)
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -136,6 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--grid", action="append", default=[], metavar="key=a,b", help="may be repeated"
     )
+    _add_selection(compare, "run the grid on the first seed, and the rest at each method's best")
     compare.add_argument("--device", help="cpu, or cuda:0,cuda:1,... (default: all GPUs, if any)")
     compare.add_argument(
         "--jobs", type=int, metavar="N", help="runs at once (default: one for each GPU or core)"
@@ -150,6 +152,8 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--base", metavar="METHOD", help="pair all with it (default: the same without SD, or naive)"
     )
+
+    _add_selection(report, "show each method only at its best settings")
 
     check = commands.add_parser("check", help="test and time every method on a device", **_STYLE)
     check.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: cuda if present)")
@@ -173,6 +177,10 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="where results go, and where runs resume from (default: under runs/)",
     )
+
+
+def _add_selection(command: argparse.ArgumentParser, effect: str) -> None:
+    command.add_argument("--select", choices=["validation"], help=f"by validation ACC: {effect}")
 
 
 def _is_override(word: str) -> bool:

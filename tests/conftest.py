@@ -59,3 +59,15 @@ def real_data():
     if not folder:
         pytest.skip("set AVALANCHE_SD_DATA to a folder that holds CIFAR-100 and MNIST")
     return Path(folder)
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """Drawing is slow, so each figure's file is only a mark."""
+    from matplotlib.figure import Figure
+
+    from avalanche_sd.experiments.reports import figures
+
+    for name in ("_curves", "_matrices", "_trade_off"):
+        monkeypatch.setattr(figures, name, lambda groups: Figure())
+    monkeypatch.setattr(Figure, "savefig", lambda self, file, **_: file.write(b"Matplotlib"))

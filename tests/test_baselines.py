@@ -48,3 +48,29 @@ def test_gem_without_its_solver_names_the_extra(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(baselines, "find_spec", lambda name: None)
     assert main(["run", "digits/gem", "--out", str(tmp_path)]) == 2
     assert "avalanche-sd[gem]" in capsys.readouterr().err
+
+
+#: The digits network is 256-100-100-10 without biases, in float32. An image has 256 pixels.
+WEIGHTS, IMAGE = 4 * (25_600 + 10_000 + 1000), 4 * 256
+
+
+@pytest.mark.parametrize(
+    ("method", "expected"),
+    [
+        ("naive", 0),
+        ("lwf", WEIGHTS),
+        ("mas", 2 * WEIGHTS),
+        ("ewc", 2 * 5 * WEIGHTS),  # the weights and their importances, for each of five tasks
+        ("replay", 1000 * IMAGE),
+        ("agem", 5 * 100 * IMAGE),
+        ("gem", 5 * 100 * IMAGE),
+        ("cumulative", 5 * (1797 - 360 - 144) * IMAGE),  # all images but test and validation data
+    ],
+)
+def test_the_size_of_a_baselines_state(method, expected):
+    assert trained(method, False)[1]["state_bytes"] == expected
+
+
+def test_forward_transfer_is_recorded_only_where_the_model_can_predict_for_a_later_task():
+    assert trained("naive", False)[1]["fwt"] is not None
+    assert trained("naive", True)[1]["fwt"] is None

@@ -1,12 +1,10 @@
 """Reports of made-up results, whose figures can be worked out by hand."""
 
-import csv
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-from matplotlib.figure import Figure
 from PIL import Image
 
 from avalanche_sd.cli import main
@@ -16,42 +14,11 @@ from avalanche_sd.experiments.reports import figures, formats
 from avalanche_sd.experiments.reports.finding import find_runs
 from avalanche_sd.experiments.reports.groups import benchmarks_in
 from avalanche_sd.experiments.reports.published import FIGURES
-from avalanche_sd.experiments.reports.tables import tables_of
 from avalanche_sd.experiments.running.folder import RunFolder
 from helpers import ROOT
+from made_up_results import rows, tables, write
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
-
-
-def write(preset, seed, matrix, *overrides, **fields):
-    config = Config(**documents.load(preset, [f"seed={seed}", *overrides]))
-    spaces = {"S": 9, "I": 2, "R": 7} if "-sd" in preset else {"S": 9}
-    results = {
-        "format": 1,
-        "method": config.method.variant,
-        "acc": sum(matrix[-1]) / len(matrix),
-        "bwt": matrix[-1][0] - matrix[0][0],
-        "accuracy_matrix": matrix,
-        "seconds": [10, 20 + 2 * seed],
-        "dimensions": [{"_$x^$": spaces} if "gpm" in preset else {}] * 2,
-        "stores_old_data": config.method.stores_old_data,
-        "data": {"sha256": "abc"},
-        "config": config.model_dump(mode="json"),
-    }
-    file = Path(f"out/{len(list(Path().rglob('*.json')))}/results.json")
-    file.parent.mkdir(parents=True)
-    file.write_text(json.dumps(results | fields))
-    return file
-
-
-def tables(base=None):
-    runs = find_runs(Path("out"))
-    return tables_of(benchmarks_in(runs.results, base), runs.missing)
-
-
-def rows(base=None):
-    text = formats.comma_separated(tables(base))
-    return {row["Method"]: row for row in csv.DictReader(text.splitlines())}
 
 
 @pytest.fixture
@@ -171,14 +138,6 @@ def test_a_method_with_an_addition_of_ours_is_never_labelled_as_the_papers():
     write("digits/gpm-sd", 0, [[60], [60, 70]], "method.decoupling.split=false")
     write("digits/trgp-sd", 0, [[60], [60, 70]])
     assert list(rows()) == ["GPM (softness=0.01)", "GPM+SD (decoupling.split=false)", "TRGP+SD"]
-
-
-@pytest.fixture
-def blank_figures(monkeypatch):
-    """Drawing is slow, so each figure's file is only a mark."""
-    for name in ("_curves", "_matrices", "_trade_off"):
-        monkeypatch.setattr(figures, name, lambda groups: Figure())
-    monkeypatch.setattr(Figure, "savefig", lambda self, file, **_: file.write(b"Matplotlib"))
 
 
 @pytest.mark.usefixtures("blank_figures")

@@ -76,4 +76,4 @@ def test_the_charts_show_our_metrics(address, browser, tmp_path):
     # The table under each chart holds the last value of each run.
     wait_for("naive/seed0", "gpm-sd/seed0", "dim_R_hat|/fc1", *(str(acc)[:4] for acc in finals))
     browser.get(f"{address}/?#hparams")
-    wait_for("|method|", "|gpm-sd|", "|naive|", "accuracy/BWT")
+    wait_for("|method|", "|gpm-sd|", "|naive|", "accuracy/validation_ACC", "accuracy/BWT")

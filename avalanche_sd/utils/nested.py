@@ -42,3 +42,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any, kind: type | UnionTyp
         rebuild = getattr(value, "_make", type(value))
         return rebuild(map_leaves(function, item, kind) for item in value)
     return value
+
+
+def bytes_in(value: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(value))

@@ -1,7 +1,8 @@
 """The ``compare`` command: plans the runs, checks them all, trains those that remain, reports."""
 
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +15,10 @@ from avalanche_sd.experiments.comparing.plan import Request, plan
 from avalanche_sd.experiments.exits import IncompleteError
 from avalanche_sd.experiments.reports import report
 from avalanche_sd.experiments.reports.finding import Runs
+from avalanche_sd.experiments.reports.groups import benchmarks_in
+from avalanche_sd.experiments.reports.selection import NO_VALIDATION, selected
 from avalanche_sd.experiments.running import locks, machine, torchrun
-from avalanche_sd.experiments.running.folder import RunFolder, check_is_folder
+from avalanche_sd.experiments.running.folder import METHOD_MARK, RunFolder, check_is_folder
 from avalanche_sd.experiments.running.launch import finished_results
 
 
@@ -26,7 +29,14 @@ class Resources(NamedTuple):
     slurm: dict[str, Any] | None
 
 
-def compare(request: Request, data: Path | None, out: Path | None, resources: Resources) -> None:
+def compare(
+    request: Request,
+    data: Path | None,
+    out: Path | None,
+    resources: Resources,
+    selects: bool = False,
+) -> None:
+    """With ``selects``, the grid runs on the first seed, and the other seeds at its best points."""
     if torchrun.processes() > 1:
         raise InputError("compare starts its own processes. Run it without torchrun.")
     out = out or Path("runs", "compare", Path(request.benchmark).stem)
@@ -37,54 +47,89 @@ def compare(request: Request, data: Path | None, out: Path | None, resources: Re
         Job(name, config, RunFolder(out / name, config), data)
         for name, config in plan(request).items()
     ]
+    if selects and any(getattr(job.config.benchmark, "validation", None) == 0 for job in jobs):
+        raise InputError(NO_VALIDATION.format(request.benchmark))
+    points = Counter(job.method for job in {job.point: job for job in jobs}.values())
+    has_grid = max(points.values()) > 1
     digests: dict[str, tuple[str, str]] = {}
-    pending = [job for job in jobs if not finished_results(job.config, job.folder, data, digests)]
-    if resources.slurm is None:
-        devices = machine.choose_devices(resources.devices)
-        outcomes = local.run_all(pending, devices, resources.jobs)
-    else:
-        executor = slurm.executor(out, resources.slurm, resources.jobs)
-        outcomes = slurm.run_all(pending, executor, resources.devices)
-    locks.check_free(out)
-    _check(pending)
-
-    from avalanche_sd.experiments.running.charts import (
-        describe_comparison,  # Avalanche is slow to import
+    pending = {job for job in jobs if not finished_results(job.config, job.folder, data, digests)}
+    postponed = dict.fromkeys(
+        job
+        for job in jobs
+        if selects and points[job.method] > 1 and job.config.seed != jobs[0].config.seed
     )
+    jobs = [job for job in jobs if job not in postponed]
+    run_all = _runner(out, resources)
+    locks.check_free(out)
+    _check([job for job in jobs if job in pending], selects)
+
+    # Avalanche is slow to import.
+    from avalanche_sd.experiments.running.charts import describe_comparison
+
+    def train(stage: Sequence[Job], heading: str) -> None:
+        remaining = [job for job in stage if job in pending]
+        for job in remaining:
+            job.folder.write_config()
+        for method in points:
+            (out / method / METHOD_MARK).touch()
+        done = len(stage) - len(remaining)
+        print(f"{heading}: {len(stage)}, with {done} finished.", file=sys.stderr)
+        for number, job in enumerate(run_all(remaining), done + 1):
+            print(f"[{number}/{len(stage)}] {job.name}: {job.outcome(has_grid)}", file=sys.stderr)
 
     with locks.locked(out):
-        describe_comparison(out, [job.config for job in jobs])
-        for job in pending:
-            job.folder.write_config()
-        done = len(jobs) - len(pending)
-        print(f"Runs in {out}: {len(jobs)}, with {done} finished.", file=sys.stderr)
-        for number, job in enumerate(outcomes, done + 1):
-            print(f"[{number}/{len(jobs)}] {job.name}: {job.outcome()}", file=sys.stderr)
-        failed = {
-            job.name: job.config.benchmark.name
-            for job in jobs
-            if not job.folder.results_file.exists()
-        }
-        finished = [job.folder.results_file for job in jobs if job.name not in failed]
-        report(out, runs=Runs(finished, failed))
-    if failed:
+        describe_comparison(out, [job.config for job in jobs], has_grid)
+        train(jobs, f"Runs in {out}")
+        if postponed:
+            chosen = _best_points(jobs)
+            further = [job for job in postponed if job.point in chosen]
+            train(further, "Further seeds, with the chosen settings")
+            jobs += further
+        runs = _runs_of(jobs)
+        report(out, runs=runs, selects=selects)
+    if runs.missing:
         raise IncompleteError(
-            f"{len(failed)} of {len(jobs)} runs failed: {abridge(failed)}. Each folder's log.txt "
-            "says why. The same command tries them again."
+            f"{len(runs.missing)} of {len(jobs)} runs failed: {abridge(runs.missing)}. Each "
+            "folder's log.txt says why. The same command tries them again."
         )
 
 
-def _check(jobs: Sequence[Job]) -> None:
+def _runner(out: Path, resources: Resources) -> Callable[[Sequence[Job]], Iterator[Job]]:
+    """Check the resources, and return a function that runs jobs and yields each as it ends."""
+    if resources.slurm is None:
+        devices = machine.choose_devices(resources.devices)
+        return lambda jobs: local.run_all(jobs, devices, resources.jobs)
+    executor = slurm.executor(out, resources.slurm, resources.jobs)
+    return lambda jobs: slurm.run_all(jobs, executor, resources.devices)
+
+
+def _runs_of(jobs: Sequence[Job]) -> Runs:
+    failed = {
+        job.name: job.config.benchmark.name for job in jobs if not job.folder.results_file.exists()
+    }
+    return Runs([job.folder.results_file for job in jobs if job.name not in failed], failed)
+
+
+def _best_points(jobs: Sequence[Job]) -> set[str]:
+    """Return the points of the grid that a report of these runs chooses."""
+    benchmarks = map(selected, benchmarks_in(_runs_of(jobs).results))
+    files = {file for each in benchmarks for group in each.groups for file in group.files}
+    return {job.point for job in jobs if job.folder.results_file in files}
+
+
+def _check(jobs: Sequence[Job], needs_validation: bool) -> None:
     """Build one seed of each config, so that bad input fails now and the data gets cached."""
     if not jobs:
         return
     from avalanche_sd.experiments.running.setup import Setup
 
     setup = None
-    for job in {str(Path(job.name).parent): job for job in jobs}.values():
+    for job in {job.point: job for job in jobs}.values():
         same_data = setup is not None and setup.config.benchmark == job.config.benchmark
         benchmark = setup.benchmark if setup is not None and same_data else None
         try:
             setup = Setup(job.config, job.data, torch.device("cpu"), benchmark, trains=False)
         except InputError as error:
             raise InputError(f"{job.name}: {error}") from error
+        if needs_validation and "valid" not in setup.benchmark.streams:
+            raise InputError(NO_VALIDATION.format(job.config.benchmark.name))

@@ -7,20 +7,28 @@ from pathlib import Path
 from avalanche_sd.experiments.reports import formats
 from avalanche_sd.experiments.reports.finding import Runs, find_runs
 from avalanche_sd.experiments.reports.groups import benchmarks_in
+from avalanche_sd.experiments.reports.selection import selected
 from avalanche_sd.experiments.reports.tables import tables_of
 from avalanche_sd.experiments.reports.writing import replace_report
 
 
 def report(
-    folder: Path, out: Path | None = None, base: str | None = None, runs: Runs | None = None
+    folder: Path,
+    out: Path | None = None,
+    base: str | None = None,
+    runs: Runs | None = None,
+    selects: bool = False,
 ) -> None:
     """Print the tables, and write them with the figures to ``out``.
 
     It reports on ``runs`` if given, or else on all runs under ``folder``. ``out`` defaults to
-    ``folder/report``.
+    ``folder/report``. With ``selects``, each method shows only at its best settings on validation
+    data.
     """
     runs, out = runs or find_runs(folder), out or folder / "report"
     benchmarks = benchmarks_in(runs.results, base)
+    if selects:
+        benchmarks = [selected(benchmark) for benchmark in benchmarks]
     tables = tables_of(benchmarks, runs.missing)
     print(f"\n{formats.terminal(tables)}\n", flush=True)
     from avalanche_sd.experiments.reports.figures import figures_of  # slow to import

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from avalanche_sd.experiments.reports.formats import printable
 from avalanche_sd.experiments.reports.groups import Benchmark, Group
+from avalanche_sd.experiments.reports.tables import printable
 
 #: A figure with more curves or panels cannot be read, so only the best by validation are drawn.
 MOST_GROUPS = 20
@@ -35,12 +35,12 @@ _OVERLAPS = {
 
 def figures_of(benchmark: Benchmark) -> Iterator[tuple[str, Figure]]:
     def score(group: Group) -> float:
-        return float(np.mean([each.validation_acc or each.acc for each in group.results]))
+        return float(np.mean([each.validation_acc or 0 for each in group.results]))
 
     best = sorted(benchmark.groups, key=score, reverse=True)[:MOST_GROUPS]
     groups = [group for group in benchmark.groups if group in best]
     title = printable(benchmark.title)
-    title += f"; the best {MOST_GROUPS} settings" * (len(benchmark.groups) > MOST_GROUPS)
+    title += f"; {len(groups)} of {len(benchmark.groups)} settings" * (groups != benchmark.groups)
     title += ". SD is a reconstruction" * any(group.has_sd for group in groups)
     drawers = {"accuracy": _curves, "matrix": _matrices, "stability": _trade_off, "spaces": _spaces}
     with mpl.rc_context(_STYLE):

@@ -1,4 +1,4 @@
-"""Renders tables for the terminal, and as Markdown, LaTeX and CSV.
+"""Renders tables for the terminal, and as Markdown and CSV.
 
 Names chosen by users are escaped, so that no format interprets them as markup or formulas.
 """
@@ -11,38 +11,33 @@ from collections.abc import Callable, Sequence
 
 from tabulate import tabulate
 
-from avalanche_sd.experiments.reports.tables import MISSING, Cell, Number, Table
+from avalanche_sd.experiments.reports.latex import latex
+from avalanche_sd.experiments.reports.tables import MISSING, Cell, Number, Table, printable
 
-#: In the terminal these columns form a second table, so that the rows fit the window.
-_COSTS = ("Old data", "Validation", "Seconds", "Peak MB", "State MB")
-_LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    # In braces, since a preceding \\ would read these as its arguments.
-    **{character: f"{{{character}}}" for character in "[]*"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-}
-
-
-def printable(text: str) -> str:
-    """Replace control characters and other unprintable characters by spaces."""
-    return "".join(character if character.isprintable() else " " for character in text)
+#: In the terminal these columns form a table of their own, so that the rows fit the window.
+_NOT_TEST_SCORES = ("Chosen", "Validation", "Old data", "Seconds", "Peak MB", "State MB")
+_WITHHELD = "The test scores of those settings are left out here. The report's table.md has them."
 
 
 def terminal(tables: Sequence[Table]) -> str:
-    parts = []
+    """Return the tables as plain text. A grid's rows show no test score to choose by."""
+    parts, notes = [], []
     for table in tables:
-        scores = [heading for heading in table.columns if heading not in _COSTS]
-        costs = ["Method", *(heading for heading in table.columns if heading in _COSTS)]
         parts.append(printable(table.title))
-        if table.columns:
-            parts += [_grid(table, headings, "simple", printable) for headings in (scores, costs)]
-    notes = dict.fromkeys(note for table in tables for note in table.notes)
+        rows = table.rows()
+        scored = [
+            row
+            for row, in_grid in zip(rows, table.in_grid, strict=True)
+            if not (in_grid and row.get("Validation"))
+        ]
+        others = ["Method", *(each for each in _NOT_TEST_SCORES if each in table.columns)]
+        scores = [each for each in table.columns if each not in _NOT_TEST_SCORES]
+        shown = [(rows, others), (scored, scores)]
+        for own, headings in shown if len(scored) < len(rows) else reversed(shown):
+            parts += [_grid(own, headings, "simple", printable)] if own else []
+        first, withheld = len(table.caveats) + 1, [_WITHHELD] * (len(scored) < len(rows))
+        notes += [*table.notes[:first], *withheld, *table.notes[first:]]
+    notes = list(dict.fromkeys(notes))
     # The name of a run stays on one line.
     wrapper = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
     return "\n\n".join([*parts, "\n".join(wrapper.fill(printable(note)) for note in notes)])
@@ -59,33 +54,9 @@ def markdown(tables: Sequence[Table]) -> str:
     for table in tables:
         parts.append(f"## {escape_markdown(table.title)}")
         if table.columns:
-            parts.append(_grid(table, list(table.columns), "pipe", escape_markdown))
+            parts.append(_grid(table.rows(), list(table.columns), "pipe", escape_markdown))
         parts += map(escape_markdown, table.notes)
     return "\n\n".join(parts) + "\n"
-
-
-def latex(tables: Sequence[Table]) -> str:
-    def escape(text: str) -> str:
-        return "".join(_LATEX.get(character, character) for character in printable(text))
-
-    def number(text: str) -> str:
-        return f"${text.replace('±', chr(92) + 'pm')}$"
-
-    lines = [r"% Needs \usepackage{booktabs,graphicx}"]
-    for table in tables:
-        rows = [
-            " & ".join(_text(cell, escape, number) for cell in row) + r" \\"
-            for row in zip(*table.columns.values(), strict=True)
-        ]
-        sides = "".join(_side(cells)[0] for cells in table.columns.values())
-        caption = escape(" ".join([f"{table.title}.", *table.notes]))
-        lines += [r"\begin{table*}", r"\centering", rf"\caption{{{caption}}}"]
-        if rows:
-            lines += [r"\resizebox{\linewidth}{!}{%", rf"\begin{{tabular}}{{{sides}}}", r"\toprule"]
-            lines += [" & ".join(table.columns) + r" \\", r"\midrule", *rows, r"\bottomrule"]
-            lines.append(r"\end{tabular}}")
-        lines.append(r"\end{table*}")
-    return "\n".join(lines) + "\n"
 
 
 def comma_separated(tables: Sequence[Table]) -> str:
@@ -95,9 +66,9 @@ def comma_separated(tables: Sequence[Table]) -> str:
 
     records = []
     for table in tables:
-        for row in zip(*table.columns.values(), strict=True):
+        for row in table.rows():
             record: dict[str, object] = {"Benchmark": inert(table.title)}
-            for heading, cell in zip(table.columns, row, strict=True):
+            for heading, cell in row.items():
                 if isinstance(cell, Number):
                     record[heading] = round(cell.mean, 4)
                     if cell.deviation is not None:
@@ -123,17 +94,17 @@ def comma_separated(tables: Sequence[Table]) -> str:
 FILES = {"md": markdown, "csv": comma_separated, "tex": latex}
 
 
-def _grid(table: Table, headings: list[str], style: str, escape: Callable[[str], str]) -> str:
-    columns = [table.columns[heading] for heading in headings]
-    rows = [[_text(cell, escape) for cell in row] for row in zip(*columns, strict=True)]
-    return tabulate(
-        rows, headings, style, colalign=list(map(_side, columns)), disable_numparse=True
-    )
+def _grid(
+    rows: list[dict[str, Cell]], headings: list[str], style: str, escape: Callable[[str], str]
+) -> str:
+    headings = [heading for heading in headings if any(row[heading] for row in rows)]
+    texts = [[_text(row[heading], escape) for heading in headings] for row in rows]
+    sides = [
+        "right" if any(isinstance(row[heading], Number) for row in rows) else "left"
+        for heading in headings
+    ]
+    return tabulate(texts, headings, style, colalign=sides, disable_numparse=True)
 
 
-def _text(cell: Cell, escape: Callable[[str], str], number: Callable[[str], str] = str) -> str:
-    return number(str(cell)) if isinstance(cell, Number) else escape(cell or "")
-
-
-def _side(cells: list[Cell]) -> str:
-    return "right" if any(isinstance(cell, Number) for cell in cells) else "left"
+def _text(cell: Cell, escape: Callable[[str], str]) -> str:
+    return str(cell) if isinstance(cell, Number) else escape(cell or "")

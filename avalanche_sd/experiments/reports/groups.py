@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from avalanche_sd.errors import InputError, suggest
 from avalanche_sd.experiments.config import documents
@@ -14,7 +14,7 @@ from avalanche_sd.experiments.config.imports import short_name
 from avalanche_sd.experiments.config.method_configs import BASELINES, CONTROLS
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.reports.result import Result, title_of
-from avalanche_sd.experiments.running.folder import read_results
+from avalanche_sd.experiments.running.folder import METHOD_MARK, read_results
 from avalanche_sd.methods import METHODS
 from avalanche_sd.utils import atomic_files
 from avalanche_sd.utils.variant import Variant
@@ -27,6 +27,16 @@ _ORDER = [
 ]
 #: Settings that a label shows whenever they differ from these published values.
 _AS_PUBLISHED = {"method.softness": None, "method.decoupling.split": True}
+
+
+class Choice(NamedTuple):
+    """How a group came to stand for its method."""
+
+    #: For each key that varied, "smallest" or "largest" if its value is at an edge of the grid.
+    edges: dict[str, str | None]
+    candidates: int
+    #: The seeds whose validation data decided.
+    seeds: list[int]
 
 
 @dataclass(eq=False)
@@ -42,6 +52,8 @@ class Group:
     base: "Group | None" = None
     #: The files that repeat one of its seeds with other figures, and so are left out.
     repeats: list[Path] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
+    choice: Choice | None = None
 
     @property
     def results(self) -> list[Result]:
@@ -52,8 +64,21 @@ class Group:
         return Variant.parse(self.method).decoupled
 
     @property
+    def has_validation(self) -> bool:
+        return all(result.validation_acc is not None for result in self.results)
+
+    @property
     def extensions(self) -> list[str]:
         return self.settings.get("method.extensions") or []
+
+    @property
+    def additions(self) -> list[str]:
+        plugins = self.settings.get("plugins") or ()
+        return [*self.extensions, *(short_name(plugin["name"]) for plugin in plugins)]
+
+    def describe(self, key: str) -> str:
+        value = self.settings[key]
+        return f"{_short(key)}={value if isinstance(value, str) else json.dumps(value)}"
 
     def differences(self, other: "Group") -> set[str]:
         keys = self.settings.keys() | other.settings.keys()
@@ -62,8 +87,32 @@ class Group:
 
 @dataclass
 class Benchmark:
+    """The rows of one table. Making it labels them, pairs them with their bases and sorts them."""
+
     title: str
     groups: list[Group]
+    #: The method that the user wants all others paired with.
+    base: str | None = None
+
+    def __post_init__(self) -> None:
+        for group in self.groups:
+            group.label = _label(group, self.groups)
+            group.base = _base(group, self.groups, self.base)
+        self.groups.sort(key=_place)
+
+    def candidates(self) -> list[list[Group]]:
+        """Return for each method the groups that differ only by settings that can be tuned."""
+        by_method = defaultdict(list)
+        for group in self.groups:
+            fixed = {
+                key: value
+                for key, value in group.settings.items()
+                if key.startswith("benchmark.") or key.endswith(".code")
+            }
+            fixed["plugins"] = [each.get("code") for each in group.settings.get("plugins") or ()]
+            for name in dict.fromkeys(_entry(file, group) for file in group.files):
+                by_method[name, json.dumps(fixed, sort_keys=True)].append(group)
+        return list(by_method.values())
 
 
 def benchmarks_in(files: Iterable[Path], base: str | None = None) -> list[Benchmark]:
@@ -82,6 +131,7 @@ def benchmarks_in(files: Iterable[Path], base: str | None = None) -> list[Benchm
         title += ", class-incremental" * is_class_incremental
         groups, key = found[title, result.data_digest], json.dumps(settings, sort_keys=True)
         group = groups.setdefault(key, Group(result.method, settings))
+        group.files.append(file)
         if group.by_seed.setdefault(result.seed, result).accuracy_matrix != result.accuracy_matrix:
             group.repeats.append(file)
 
@@ -92,11 +142,8 @@ def benchmarks_in(files: Iterable[Path], base: str | None = None) -> list[Benchm
         )
     benchmarks, titles = [], [title for title, _ in found]
     for (title, content), by_key in sorted(found.items()):
-        rows = list(by_key.values())
-        for group in rows:
-            group.label, group.base = _label(group, rows), _base(group, rows, base)
         suffix = f" (data {content[:8] or 'unknown'})" if titles.count(title) > 1 else ""
-        benchmarks.append(Benchmark(title + suffix, sorted(rows, key=_place)))
+        benchmarks.append(Benchmark(title + suffix, list(by_key.values()), base))
     return benchmarks
 
 
@@ -111,6 +158,15 @@ def settings_of(config: dict[str, Any]) -> dict[str, Any]:
             **{f"extension.{name}": section for name, section in by_name.items()},
         }
     return {key: value for key, value in documents.flatten(config).items() if key != "seed"}
+
+
+def _entry(file: Path, group: Group) -> str:
+    """Return the entry of ``compare --methods`` that a run belongs to, or else its method.
+
+    Two entries can be the same method, as the presets ``trgp`` and ``best`` are.
+    """
+    names = (folder.name for folder in file.absolute().parents if (folder / METHOD_MARK).exists())
+    return next(names, "+".join([group.method, *group.additions]))
 
 
 def _place(group: Group) -> tuple[int, list[str], list[float], str]:
@@ -142,17 +198,18 @@ def _label(group: Group, groups: Sequence[Group]) -> str:
     title = title_of(group.method)
     if any(other.method != group.method and title_of(other.method) == title for other in groups):
         keys.add("method.name")  # a user's class has the name of a shipped method
+    # Values that were chosen have a column of their own, so a label suits every benchmark.
+    tuned = group.choice.edges.keys() if group.choice else set()
     details = [
-        f"{_short(key)}={value if isinstance(value, str) else json.dumps(value)}"
-        for key, value in group.settings.items()
+        f"tuned {_short(key)}" if key in tuned else group.describe(key)
+        for key in group.settings
         if key in keys and key != "plugins"
     ]
     plugins = group.settings.get("plugins") or ()
     if "plugins" in keys:
         details += [f"{k}={v}" for plugin in plugins for k, v in plugin["arguments"].items()]
         details += [f"code={plugin['code']}" for plugin in plugins if plugin.get("code")]
-    additions = [*group.extensions, *(short_name(each["name"]) for each in plugins)]
-    title = " + ".join([title, *additions])
+    title = " + ".join([title, *group.additions])
     return f"{title} ({', '.join(details)})" if details else title
 
 

@@ -33,9 +33,27 @@ class Table(NamedTuple):
     title: str
     #: By heading. A column without a value is left out.
     columns: dict[str, list[Cell]]
-    notes: list[str]
-    #: The runs that failed or have not finished. A note names them too.
+    #: What the columns mean, and where their figures come from.
+    explanations: list[str]
+    #: What a reader of the scores must know, which even the shortest format prints.
+    caveats: list[str]
+    #: The runs that failed or have not finished. A caveat names them too.
     missing: Sequence[str] = ()
+    #: For each row, whether it is one of several settings of a method.
+    in_grid: Sequence[bool] = ()
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.caveats, *self.explanations]
+
+    def rows(self) -> list[dict[str, Cell]]:
+        rows = zip(*self.columns.values(), strict=True)
+        return [dict(zip(self.columns, row, strict=True)) for row in rows]
+
+
+def printable(text: str) -> str:
+    """Replace control characters and other unprintable characters by spaces."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 _EXPLANATION = (
@@ -44,7 +62,15 @@ _EXPLANATION = (
     "after it. Incremental: ACC after each task, averaged. Gain: ACC less that of the base, paired "
     "by seed. Validation: ACC on held-out training data, by which to choose settings."
 )
-
+_FORWARD = "FWT: accuracy on each task just before it is trained, less that of the untrained model."
+_GRID = (
+    "Some methods ran with several settings. Choose among them by Validation, never by a test "
+    "score: --select validation does that."
+)
+_BLIND_GRID = (
+    "Some methods ran with several settings, but without validation data. Do not choose among "
+    "them by these test scores: run them with benchmark.validation=0.1 and --select validation."
+)
 
 MISSING = "Failed or not finished"
 
@@ -61,34 +87,38 @@ def tables_of(benchmarks: Sequence[Benchmark], missing: Mapping[str, str]) -> li
         rest = {run: rest[run] for run in rest if rest[run] != name}
         tables.append(_naming(own, _table_of(benchmark)))
     for name in dict.fromkeys(rest.values()):
-        empty = Table(f"{short_name(name)}, no finished run", {}, [])
+        empty = Table(f"{short_name(name)}, no finished run", {}, [], [])
         tables.append(_naming([run for run in rest if rest[run] == name], empty))
     return tables
 
 
 def _naming(missing: list[str], table: Table) -> Table:
     notes = [f"{MISSING}, and so left out: {', '.join(missing)}."] if missing else []
-    return table._replace(notes=[*notes, *table.notes], missing=missing)
+    return table._replace(caveats=[*notes, *table.caveats], missing=missing)
 
 
 def _table_of(benchmark: Benchmark) -> Table:
     rows = [_row(group) for group in benchmark.groups]
     columns = {heading: [row[heading] for row in rows] for heading in rows[0]}
-    notes = [_EXPLANATION]
-    if any(group.has_sd for group in benchmark.groups):
-        notes.append(RECONSTRUCTION)
-    notes += [
+    filled = {heading: cells for heading, cells in columns.items() if any(cells)}
+    in_grid = {group for each in benchmark.candidates() if len(each) > 1 for group in each}
+    explanations = [_EXPLANATION, *[_FORWARD] * ("FWT" in filled), *_on_choices(benchmark.groups)]
+    if in_grid:
+        can_choose = all(group.has_validation for group in in_grid)
+        explanations.insert(0, _GRID if can_choose else _BLIND_GRID)
+    explanations += [
         f"Published {group.label}: {figure.source}."
         for group in benchmark.groups
         if (figure := published_for(group))
     ]
-    notes += [
+    caveats = [RECONSTRUCTION] * any(group.has_sd for group in benchmark.groups)
+    caveats += [
         f"{file} repeats a seed of {group.label} with other figures, and is left out."
         for group in benchmark.groups
         for file in group.repeats
     ]
-    filled = {heading: cells for heading, cells in columns.items() if any(cells)}
-    return Table(benchmark.title, filled, notes)
+    marks = [group in in_grid for group in benchmark.groups]
+    return Table(benchmark.title, filled, explanations, caveats, in_grid=marks)
 
 
 def _row(group: Group) -> dict[str, Cell]:
@@ -102,21 +132,52 @@ def _row(group: Group) -> dict[str, Cell]:
     return {
         "Method": group.label,
         "Classifier": classifier_title(results[0].classifier) if has_classifier else "",
+        "Chosen": _chosen(group),
         "Seeds": Number(len(results), style=".0f"),
+        "Validation": Number.of(each.validation_acc for each in results),
         "Old data": {True: "stored", False: "no", None: "unknown"}[results[0].stores_old_data],
         "ACC": Number.of(each.acc for each in results),
         "BWT": Number.of(each.bwt for each in results),
+        "FWT": Number.of(each.fwt for each in results) if _all_have_fwt(group) else None,
         "Published ACC": figure and Number(figure.acc, style=".2f"),
         "Published BWT": figure and Number(figure.bwt),
         "Learning": Number.of(each.learning_accuracy for each in results),
         "Incremental": Number.of(each.incremental_accuracy for each in results),
         "Gain": Number.of(gains, "+z.1f"),
         "Base": base_label,
-        "Validation": Number.of(each.validation_acc for each in results),
         "Seconds": Number.of((sum(each.seconds) for each in results), ".0f"),
         "Peak MB": _megabytes((each.peak_memory_bytes for each in results), ".0f"),
-        "State MB": _megabytes((each.state_bytes for each in results), ".1f"),
+        "State MB": _megabytes((each.state_bytes for each in results), ".2f"),
     }
+
+
+def _all_have_fwt(group: Group) -> bool:
+    """Return false if a seed is from a release that did not measure it."""
+    return all(result.fwt is not None for result in group.results)
+
+
+def _chosen(group: Group) -> str:
+    edges = group.choice.edges if group.choice else {}
+    return ", ".join(
+        group.describe(key) + (f" (the {edge} tried)" if edge else "")
+        for key, edge in edges.items()
+    )
+
+
+def _on_choices(groups: Sequence[Group]) -> list[str]:
+    """Return the notes that say how settings were chosen, and which lie at an edge of the grid."""
+    choices = {group.label: group.choice for group in groups if group.choice}
+    ways = [
+        f"{label}, among {choice.candidates} with seed {', '.join(map(str, choice.seeds))}"
+        for label, choice in choices.items()
+    ]
+    notes = [f"Chosen: the settings with the best validation ACC. {'; '.join(ways)}."] * bool(ways)
+    if at_edge := [label for label, choice in choices.items() if any(choice.edges.values())]:
+        notes.append(
+            f"At the edge of the grid: {'; '.join(at_edge)}. A better value may lie beyond those "
+            "that have a result, so widen the grid."
+        )
+    return notes
 
 
 def _megabytes(counts: Iterable[int | None], style: str) -> Number | None:

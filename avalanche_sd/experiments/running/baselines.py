@@ -13,7 +13,7 @@ from torch import nn
 
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config.method_configs import MethodConfig
-from avalanche_sd.utils.nested import map_leaves, map_tensors
+from avalanche_sd.utils.nested import bytes_in, map_leaves, map_tensors
 
 
 class Baseline:
@@ -32,6 +32,10 @@ class Baseline:
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in self.stored}
         return map_leaves(lambda wrapper: wrapper.data, state, ParamData)
+
+    def state_bytes(self) -> int:
+        """Return the size of all that the method carries from one task to the next."""
+        return bytes_in(self.state_dict())
 
     def restore(
         self, state: dict[str, Any], strategy: SupervisedTemplate, endings: Iterable[None]
@@ -94,15 +98,20 @@ class SI(Baseline, plugins.SynapticIntelligencePlugin):
 
 
 class LwF(Baseline, plugins.LwFPlugin):
-    pass
+    def state_bytes(self) -> int:
+        return bytes_in(self.lwf.prev_model.state_dict())
 
 
 class Replay(Baseline, plugins.ReplayPlugin):
-    pass
+    def state_bytes(self) -> int:
+        return _bytes_of_examples(self.storage_policy.buffer)
 
 
 class AGEM(Baseline, plugins.AGEMPlugin):
     resumes_within_a_task = False  # the position in its endless data loader cannot be saved
+
+    def state_bytes(self) -> int:
+        return sum(map(_bytes_of_examples, self.buffers))
 
     def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         # Avalanche divides the sample among the tasks, so it needs at least one example for each.
@@ -119,12 +128,18 @@ class GEM(Baseline, plugins.GEMPlugin):
             )
         super().__init__(**settings)
 
+    def state_bytes(self) -> int:
+        return bytes_in(self.memory_x)
+
 
 class AllSoFar(Baseline, Cumulative):
     """Avalanche's ``Cumulative``, which trains on the data of all tasks so far."""
 
     def end_again(self, strategy: SupervisedTemplate) -> None:
         self.train_dataset_adaptation()
+
+    def state_bytes(self) -> int:
+        return _bytes_of_examples(self.dataset)
 
 
 _PLUGINS = {"ewc": EWC, "mas": MAS, "si": SI, "lwf": LwF, "replay": Replay}
@@ -145,6 +160,11 @@ def baseline_of(strategy: SupervisedTemplate) -> Baseline | None:
     return next(
         (each for each in (strategy, *strategy.plugins) if isinstance(each, Baseline)), None
     )
+
+
+def _bytes_of_examples(dataset: Any) -> int:
+    """Return the size of the inputs as the model gets them. Avalanche keeps only their indices."""
+    return len(dataset) and len(dataset) * bytes_in(dataset[0][0])
 
 
 def _make_copies(snapshots: dict[str, ParamData]) -> None:

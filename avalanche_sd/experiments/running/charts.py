@@ -20,6 +20,7 @@ from avalanche_sd.metrics import dimensions, overlap
 Curves = dict[str, tuple[list[int], list[float]]]
 
 _SUFFIX = ".avalanche-sd"
+_VALIDATION = "accuracy/validation_ACC"
 _SPACES = {
     "S": "Historic space S",
     "I": "Stability space I",
@@ -86,6 +87,11 @@ class Charts:
                 logger.log_single_metric(name, value, step)
         self.flush()
 
+    def add_validation(self, accuracy: float | None, tasks: int) -> None:
+        """Log the finished run's ACC on validation data, if it has any."""
+        if self._logger is not None and accuracy is not None:
+            self._logger.log_single_metric(_VALIDATION, accuracy, tasks)
+
     def flush(self) -> None:
         if self._logger is not None:
             self._logger.writer.flush()
@@ -104,14 +110,18 @@ def hyperparameters(config: Config) -> dict[str, Any]:
     }
 
 
-def describe_comparison(folder: Path, configs: Sequence[Config]) -> None:
-    """Set the HParams tab's columns to the settings that differ between runs, ACC and BWT."""
+def describe_comparison(folder: Path, configs: Sequence[Config], has_grid: bool) -> None:
+    """Set the HParams tab's columns: the settings that differ between runs, and the scores.
+
+    That tab is for choosing settings, so a grid shows no test scores in it.
+    """
     runs = [hyperparameters(config) for config in configs]
     columns = {"method": "", "seed": 0}
     for key, value in ChainMap(*runs).items():
         if key != "method.name" and len({run[key] for run in runs if key in run} - {"null"}) > 1:
             columns.setdefault(key, value)
-    experiment, _, _ = hparams(columns, {"accuracy/ACC": 0, "accuracy/BWT": 0})
+    scores = [_VALIDATION] if has_grid else [_VALIDATION, "accuracy/ACC", "accuracy/BWT"]
+    experiment, _, _ = hparams(columns, dict.fromkeys(scores, 0))
     _remove_events(folder)
     with SummaryWriter(str(folder), filename_suffix=_SUFFIX) as writer:
         writer._get_file_writer().add_summary(experiment)

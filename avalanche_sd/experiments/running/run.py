@@ -11,7 +11,7 @@ from avalanche_sd.checkpoints import grow_heads
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config.method_configs import Imported
 from avalanche_sd.experiments.config.schema import ImportedBenchmark
-from avalanche_sd.experiments.running import machine, online
+from avalanche_sd.experiments.running import machine, online, transfer
 from avalanche_sd.experiments.running.charts import Charts
 from avalanche_sd.experiments.running.epochs import EpochCheckpoints, EpochState
 from avalanche_sd.experiments.running.folder import RunFolder
@@ -21,7 +21,7 @@ from avalanche_sd.experiments.running.setup import Setup
 from avalanche_sd.plugins.projection import plugin_of
 from avalanche_sd.protocol import validate
 from avalanche_sd.utils.distributed import Peers
-from avalanche_sd.utils.nested import tensors_in
+from avalanche_sd.utils.nested import bytes_in
 
 
 class Run:
@@ -59,10 +59,13 @@ class Run:
                 self._folder.save_checkpoint(self._checkpoint())
                 summary = f"ACC {setup.accuracy.acc:.1f}, BWT {setup.accuracy.bwt:z.1f}"
                 progress.end_task(self._record["epochs"][-1], summary)
-        return self._folder.save_results(self._results())
+            results = self._results()
+            self._charts.add_validation(results["validation_acc"], setup.tasks)
+        return self._folder.save_results(results)
 
     def _learn(self, task: int) -> None:
         strategy, benchmark = self._strategy, self._setup.benchmark
+        transfer.measure_before(task, self._setup, self._record)
         self._task_started = time.perf_counter()
         self._seeding.start_task(task)
         strategy.train_epochs = self._config.epochs_of(task)
@@ -83,24 +86,34 @@ class Run:
 
     def _results(self) -> dict[str, Any]:
         setup, method = self._setup, self._config.method
-        state = [each.state_dict() for each in (setup.projector, setup.classifier) if each] or None
         return {
             "method": method.variant,
             "scenario": setup.scenario,
             "classifier": setup.classifier and setup.classifier.settings.model_dump(),
             "acc": setup.accuracy.acc,
             "bwt": setup.accuracy.bwt,
+            "fwt": transfer.forward_transfer(self._record),
             "validation_acc": self._validation_acc(),
             "accuracy_matrix": setup.accuracy.result(),
             **self._record,
             **self._extension_reports(),
             "stores_old_data": None if self._config.plugins else method.stores_old_data,
-            "state_bytes": state and sum(tensor.nbytes for tensor in tensors_in(state)),
+            "state_bytes": self._state_bytes(),
             "peak_memory_bytes": machine.peak_memory(self._strategy.device),
             "test_examples": sum(len(each.dataset) for each in setup.benchmark.test_stream),
             "data": setup.benchmark.source,
             "machine": machine.describe(self._strategy.device),
         }
+
+    def _state_bytes(self) -> int | None:
+        """Return what the run keeps besides the model, or ``None`` if the user's code hides it."""
+        setup = self._setup
+        if self._config.plugins or (
+            isinstance(self._config.method, Imported) and not setup.projector
+        ):
+            return None
+        states = [each.state_dict() for each in (setup.projector, setup.classifier) if each]
+        return bytes_in(states) + (setup.baseline.state_bytes() if setup.baseline else 0)
 
     def _extension_reports(self) -> dict[str, Any]:
         """Return the entries of ``results.json`` that the method's extensions provide."""

@@ -1,0 +1,47 @@
+"""Forward transfer: how much the earlier tasks help on a task that has not been trained yet."""
+
+from statistics import fmean
+from typing import Any
+
+from avalanche.models import DynamicModule
+
+from avalanche_sd.experiments.config.method_configs import Imported
+from avalanche_sd.experiments.running.setup import Setup
+from avalanche_sd.models.normalised import TaskNormNetwork
+from avalanche_sd.protocol import validate
+from avalanche_sd.streams.scenario import classes_of
+
+
+def measure_before(task: int, setup: Setup, record: dict[str, list[Any]]) -> None:
+    """Add to a run's record the accuracy on a task that is about to be trained."""
+    if not task and _is_defined(setup):
+        record["accuracy_untrained"] = [_accuracy(setup, each) for each in range(setup.tasks)]
+        record["accuracy_before"] = record["accuracy_untrained"][:1]
+    elif "accuracy_before" in record:
+        record["accuracy_before"].append(_accuracy(setup, task))
+
+
+def forward_transfer(record: dict[str, list[Any]]) -> float | None:
+    """Return FWT as in the GEM paper: the mean gain over the untrained model, from task 2 on."""
+    before, untrained = (record.get(f"accuracy_{key}", [])[1:] for key in ("before", "untrained"))
+    return fmean(before) - fmean(untrained) if before else None
+
+
+def _is_defined(setup: Setup) -> bool:
+    """Return whether the model can predict for a later task: it needs no new class or parameter."""
+    first, *later = (classes_of(setup.benchmark.test_stream[task]) for task in range(setup.tasks))
+    modules = setup.strategy.model.modules()
+    return bool(first and later) and not (
+        any(classes != first for classes in later)
+        or any(isinstance(module, DynamicModule | TaskNormNetwork) for module in modules)
+        or (setup.projector is not None and setup.projector.extensions.needs_task_labels)
+        or setup.classifier is not None
+        or isinstance(setup.config.method, Imported)  # it may have no classifier before it trains
+    )
+
+
+def _accuracy(setup: Setup, task: int) -> float:
+    strategy = setup.strategy
+    strategy.model.to(strategy.device)
+    strategy.experience = experience = setup.benchmark.test_stream[task]
+    return validate(strategy, experience.dataset).accuracy
