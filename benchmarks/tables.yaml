@@ -1,4 +1,4 @@
-# The tables of docs/results.md and the README. `python -m benchmarks.page` fills them in.
+# The tables of the manual and the README. `python -m benchmarks.page` fills them in.
 # A row's gain is over the first row of its table, or with `pairs` over the first of its pair.
 
 headline:
@@ -106,7 +106,7 @@ baselines:
     - {run: pmnist-short/trgp-sd, label: TRGP+SD (a reconstruction)}
 
 pmnist-short:
-  columns: [Method, Old data, Rate, Seeds, ACC, BWT, Validation, ACC by seed]
+  columns: [Method, Old data, Learning rate, Seeds, ACC, BWT, Validation, ACC by seed]
   rows:
     - {run: pmnist-short/naive}
     - {run: pmnist-short/ewc}
@@ -118,12 +118,9 @@ pmnist-short:
 cifar100-10-short:
   columns: &short [Arguments of `run`, Seeds, ACC, BWT, Protected]
   rows:
-    - {run: cifar100-10-short/naive}
     - {run: cifar100-10-short/gpm}
     - {run: cifar100-10-short/gpm-sd}
     - {run: cifar100-10-short/gpm-sd method.decoupling.min_cosine=null}
-    - {run: cifar100-10-short/sgp}
-    - {run: cifar100-10-short/trgp}
     - {run: cifar100-10-short/trgp-sd method.decoupling.accumulate=true}
 
 null-space-short:

@@ -71,3 +71,19 @@ def blank_figures(monkeypatch):
     for name in ("_curves", "_matrices", "_trade_off"):
         monkeypatch.setattr(figures, name, lambda groups: Figure())
     monkeypatch.setattr(Figure, "savefig", lambda self, file, **_: file.write(b"Matplotlib"))
+
+
+@pytest.fixture
+def runs_here(monkeypatch):
+    """Has ``compare`` train in this process, as starting others is slow. Lists the runs' names."""
+    from avalanche_sd.experiments.comparing import local, worker
+
+    def run_all(jobs, *_):
+        for job in jobs:
+            names.append(job.name)
+            worker.train(*job.arguments("cpu"))
+            yield job
+
+    names = []
+    monkeypatch.setattr(local, "run_all", run_all)
+    return names

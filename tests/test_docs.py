@@ -4,11 +4,15 @@ import re
 import runpy
 import shlex
 import sys
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
+import avalanche_sd
 from avalanche_sd import Projector, SpaceDecoupling, check_method
 from avalanche_sd.cli import main
 from avalanche_sd.engine.extension import HOOKS
@@ -54,8 +58,11 @@ def test_the_readme_example_learns_every_task(run):
 
 
 def test_the_examples_of_the_python_interface(run, capsys):
-    markers = ["Replay(", "threshold=1.0", "AccuracyMatrix()", "load_checkpoint("]
-    with_replay, plain_loop, with_metrics, resuming = (block("docs/python.md", m) for m in markers)
+    markers = ["Replay(", "threshold=1.0, samples", "AccuracyMatrix()", "load_checkpoint("]
+    with_replay, plain_loop, with_metrics, resuming = (
+        block("docs/loops.md" if m == "threshold=1.0, samples" else "docs/avalanche.md", m)
+        for m in markers
+    )
     assert run(with_replay)["plugin"].projector.dimensions()["fc1"]["R_hat"] > 0
     run(plain_loop)
     assert capsys.readouterr().out.endswith("[True, True, True]\n")
@@ -66,7 +73,7 @@ def test_the_examples_of_the_python_interface(run, capsys):
 @pytest.mark.parametrize("extensions", [[], list(EXTENSIONS)])
 @pytest.mark.parametrize("method", METHODS)
 def test_the_whole_loop_is_right_for_every_method(method, extensions, run):
-    code = block("docs/python.md", "begin_task")
+    code = block("docs/loops.md", "begin_task(loader)")
     code = code.replace("Projector(model,", f"Projector(model, extensions={extensions},")
     if method != "trgp":
         code = code.replace('"trgp", trust=0.1', repr(method))
@@ -77,14 +84,72 @@ def test_the_whole_loop_is_right_for_every_method(method, extensions, run):
     assert bool(names["projector"].trust_regions()) == (method == "trgp")
 
 
+@pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*does not have many workers")
+@pytest.mark.parametrize("decoupling", [None, SpaceDecoupling()], ids=["", "sd"])
+@pytest.mark.parametrize("method", METHODS)
+def test_lightning_trains_as_the_full_loop_does(method, decoupling, run):
+    settings = f"method={method!r}, decoupling={decoupling!r}"
+    code = block("docs/loops.md", "lightning.Trainer").replace("max_epochs=50", "max_epochs=4")
+    code = code.replace('method="gpm", threshold=1.0', settings).replace(
+        "devices=1", "accelerator='cpu'"
+    )
+    names = run(f"from avalanche_sd import SpaceDecoupling\n{code}")
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 4))
+    projector = Projector(model, method, decoupling=decoupling)
+    for task, (x, y) in enumerate(each.tensors for each in names["tasks"]):
+        projector.attach(optimizer := torch.optim.Adam(model.parameters(), lr=0.01))
+        projector.begin_task([(x, y)])
+        for _ in range(4):
+            optimizer.zero_grad()
+            with projector.task(task):
+                loss = torch.nn.functional.cross_entropy(output := model(x), y)
+                (loss + projector.penalty(x, output)).backward()
+            optimizer.step()
+        projector.end_task([(x, y)])
+        projector.remember([(x, y)])
+    theirs = names["learner"].projector.export(2)
+    torch.testing.assert_close(theirs(x), projector.export(2)(x), rtol=1e-3, atol=1e-3)
+
+
+def test_the_lightning_example_forgets_nothing(run):
+    names = run(block("docs/loops.md", "lightning.Trainer"))
+    network = names["learner"].network.cpu()
+    for x, y in (each.tensors for each in names["tasks"]):
+        assert torch.equal(network(x).argmax(1), y)
+
+
 @pytest.fixture
 def guide(empty_folder, monkeypatch):
-    """The files of the page on new methods, each saved under the name in its first line."""
+    """The files of the tutorial and of the page on new methods, each under its own name."""
     monkeypatch.syspath_prepend(Path.cwd())
-    for code in blocks("docs/new-method.md", "python"):
+    for code in [*blocks("docs/new-method.md", "python"), *blocks("docs/tutorial.md", "python")]:
         Path(code.partition("\n")[0].removeprefix("# ")).write_text(code, "utf-8")
     yield runpy.run_path
-    sys.modules.pop("half", None)
+    for name in ("half", "partial"):
+        sys.modules.pop(name, None)
+
+
+def test_the_tutorials_programs_show_what_it_says(guide):
+    naive, gpm = guide("forgetting.py")["scores"].values()
+    assert gpm.acc > max(95, naive.acc + 5)
+    assert naive.bwt < -5 < -1 < gpm.bwt
+    assert next(Path("runs/tutorial/gpm").glob("events.*")).stat().st_size > 100
+    assert "Partial" in guide("check_partial.py")
+
+
+@pytest.mark.filterwarnings("ignore:These layers are full")
+def test_the_config_for_ones_own_images(empty_folder, runs_here, blank_figures):
+    generator = np.random.default_rng(0)
+    for label, number in product(range(6), range(8)):
+        Path(f"images/{label}").mkdir(parents=True, exist_ok=True)
+        pixels = generator.integers(256, size=(9, 9, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(f"images/{label}/{number}.png")
+    Path("photos.yaml").write_text(block("docs/data.md", "folders", "yaml"))
+    _, *words = block("docs/data.md", "photos", "console").replace("path/to/", "").split()
+    assert main([*words, "--seeds=0", "model.width=2", *QUICK]) == 0
+    assert len(runs_here) == 3
 
 
 def test_the_guides_classes_do_what_it_says(guide):
@@ -105,10 +170,11 @@ def test_the_guides_classes_do_what_it_says(guide):
     assert projector.penalty().item() == pytest.approx(2 * (0.2**2 + 0.5**2 + 1))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", ["docs/new-method.md", "docs/methods.md"])
-def test_the_commands_for_methods_and_extensions(page, guide):
-    commands = [shlex.split(line) for code in blocks(page, "sh") for line in code.splitlines()]
+@pytest.mark.usefixtures("guide", "runs_here", "blank_figures")
+@pytest.mark.parametrize("page", ["tutorial", "new-method", "methods"])
+def test_the_commands_of_a_page(page):
+    lines = [line for code in blocks(f"docs/{page}.md", "sh") for line in code.splitlines()]
+    commands = [shlex.split(line) for line in lines]
     assert commands
     for _, command, *words in commands:
         brief = ["--seeds=0"] if command == "compare" else []
@@ -139,6 +205,20 @@ def test_the_example_config(tmp_path):
     (tmp_path / "mine.yaml").write_text(text)
     config = Config(**documents.load(str(tmp_path / "mine.yaml")))
     assert config.method.decoupling == SpaceDecoupling(plasticity_epsilon=0.95)
+
+
+def test_the_api_reference_lists_every_top_level_name():
+    listed = re.findall(r"auto\w+:: (\w+)$", (ROOT / "docs/api.rst").read_text(), re.MULTILINE)
+    assert set(avalanche_sd.__all__) <= set(listed)
+
+
+def test_the_maintainers_page_names_only_files_and_classes_that_exist():
+    sources = "".join(file.read_text("utf-8") for file in ROOT.glob("avalanche_sd/**/*.py"))
+    page = (ROOT / "docs/internals.md").read_text("utf-8")
+    paths, classes = (re.findall(f"`({kind})", page) for kind in (r"[\w/]+(?:\.py|/)", r"[A-Z]\w+"))
+    assert len(paths) > 10 < len(classes)
+    assert all((ROOT / "avalanche_sd" / each).exists() or (ROOT / each).exists() for each in paths)
+    assert [name for name in classes if f"class {name}" not in sources] == []
 
 
 def test_every_key_is_documented():

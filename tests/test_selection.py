@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from avalanche_sd.cli import main
-from avalanche_sd.experiments.comparing import local, worker
 from avalanche_sd.experiments.reports.groups import Benchmark, Group
 from avalanche_sd.experiments.reports.result import Result
 from avalanche_sd.experiments.reports.selection import selected
@@ -116,16 +115,8 @@ def test_a_comparison_without_validation_data_is_refused_before_it_trains(capsys
     assert not Path("out").exists()
 
 
-def test_further_seeds_run_only_at_the_chosen_point(monkeypatch, capsys):
-    trained = []
-
-    def run_here(jobs, *_):
-        for job in jobs:
-            trained.append(job.name)
-            worker.train(*job.arguments("cpu"))
-            yield job
-
-    monkeypatch.setattr(local, "run_all", run_here)
+def test_further_seeds_run_only_at_the_chosen_point(runs_here, capsys):
+    trained = runs_here
     Path("soft.yaml").write_text("method: {name: gpm, softness: 0.01, decoupling: true}")
     Path("hard.yaml").write_text("method: {name: gpm, decoupling: true}")
     words = ["compare", "digits", "--methods=soft.yaml,hard.yaml", "--seeds=3,1", "--out=out"]

@@ -19,8 +19,8 @@ class AdamNSCLMethod(Method):
     """Protects each eigenvector of the summed covariance whose eigenvalue is not near the least."""
 
     ratio: Ratio | None = None
-    """The paper's ``a``: eigenvalues up to this multiple of the smallest are free. ``None`` means
-    ``default_ratio``, or under Space Decoupling its ε for I."""
+    """Eigenvalues up to this multiple of the smallest are free. It is the paper's ``a``. ``None``
+    means the method's default, 10 for Adam-NSCL, or under Space Decoupling its ε for I."""
     floor: Annotated[Real, Field(ge=1e-12, le=1)] = 1e-7
     """The smallest eigenvalue counts as at least this share of the largest."""
     frobenius_gain: bool = True

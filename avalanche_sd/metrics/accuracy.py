@@ -55,7 +55,7 @@ class AccuracyMatrix(PluginMetric):
 
     @property
     def bwt(self) -> float | None:
-        """Backward transfer: the mean change on the other tasks since each was last trained.
+        """The backward transfer, or mean change on the other tasks since each was last trained.
 
         It is 0 after the first task, and ``None`` if an accuracy that it needs is missing.
         """

@@ -60,7 +60,7 @@ def _old_data(entry: Entry) -> str:
 COLUMNS: dict[str, Callable[[Entry], str]] = {
     "Method": lambda entry: entry.row.title,
     "Old data": _old_data,
-    "Rate": lambda entry: f"{entry.row.config.train.lr:g}",
+    "Learning rate": lambda entry: f"{entry.row.config.train.lr:g}",
     "Seeds": lambda entry: _each(entry.group.by_seed, "d") or "not run",
     "ACC": lambda entry: entry.mean(lambda result: result.acc),
     "ACC by seed": lambda entry: _each((each.acc for each in entry.group.results), ".1f"),
