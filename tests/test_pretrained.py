@@ -158,3 +158,9 @@ def test_leaving_out_the_last_blocks_other_tokens_changes_no_output_or_gradient(
         (features := network(images)).matmul(weights).sum().backward()
         found.append([features, *(block.attn.qkv.weight.grad for block in network.blocks)])
     torch.testing.assert_close(*found)
+
+
+def test_a_vit_with_another_kind_of_block_works_too():
+    with torch.device("meta"):
+        model = PretrainedViT(3, CIFAR, architecture="vit_small_patch16_18x2_224", pretrained=False)
+        assert model(torch.empty(2, 3, 32, 32)).shape == (2, 3)

@@ -10,9 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from avalanche_sd.cli import main
+from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.reports.groups import Benchmark, Group
 from avalanche_sd.experiments.reports.result import Result
 from avalanche_sd.experiments.reports.selection import selected
+from avalanche_sd.experiments.running.folder import METHOD_MARK, RunFolder
 from helpers import QUICK, results_in
 from made_up_results import write
 
@@ -84,8 +87,32 @@ def test_other_data_and_extensions_are_rows_and_never_candidates():
     run("digits/gpm", 0, 70, 1)
     run("digits/gpm", 0, 80, 2, "benchmark.validation=0.3")
     run("digits/gpm", 0, 90, 3, "method.extensions=flat-minima")
+    run("digits/gpm", 0, 90, 4, "method.softness=0.1")
     assert main(["report", "out", *SELECT]) == 0
-    assert sorted(row["ACC"] for row in table().values()) == ["1.0", "2.0", "3.0"]
+    assert sorted(row["ACC"] for row in table().values()) == ["1.0", "2.0", "3.0", "4.0"]
+
+
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_a_short_protocol_never_competes_with_the_full_one(is_marked):
+    for number, protocol in enumerate(["pmnist", "pmnist-short"]):
+        file = run(f"{protocol}/gpm", 0, 90 - number, 50 + number)
+        folder = Path("out", f"mine{number}" if is_marked else protocol, "gpm")
+        folder.mkdir(parents=True)
+        file.parent.rename(folder / "seed0")
+        if is_marked:
+            (folder / METHOD_MARK).write_text(protocol)
+    assert main(["report", "out", *SELECT]) == 0
+    paper = Path("out/report/table.tex").read_text()
+    assert r"GPM & $50.0$ & $0.0$ & $51.0$ & $0.0$ \\" in paper
+    assert "pmnist-short}" in paper
+
+
+def test_the_only_point_that_did_not_fail_is_named_too():
+    run("digits/gpm", 0, 70, 50, "train.lr=0.03")
+    config = Config(**documents.load("digits/gpm", ["train.lr=9"]))
+    RunFolder(Path("out/diverged"), config).write_config()
+    assert main(["report", "out", *SELECT]) == 0
+    assert table()["GPM"]["Chosen"] == "lr=0.03 (the smallest tried)"
 
 
 @pytest.mark.parametrize(
@@ -132,6 +159,7 @@ def test_further_seeds_run_only_at_the_chosen_point(runs_here, capsys):
     (hard,) = (row for row in rows if "0.01" not in row["Method"])
     assert float(hard["ACC"]) == pytest.approx(sum(scores) / 2, abs=1e-4)
     assert [row["Seeds"] for row in rows] == ["2", "2"]
+    assert [row["Chosen"] for row in rows] == ["lr=0.1"] * 2  # no edge, as a larger one diverged
     assert main(["report", "out", *SELECT]) == 0
     assert list(table().values())[:2] == list(compared.values())[:2]
 

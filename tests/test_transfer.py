@@ -1,5 +1,6 @@
 """Forward transfer, against the accuracies of models that are built and loaded separately."""
 
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -9,8 +10,9 @@ from avalanche_sd import load_run
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.schema import Config
-from avalanche_sd.experiments.running import catalog
+from avalanche_sd.experiments.running import catalog, transfer
 from helpers import QUICK, results_in
+from test_resume import interrupt
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
 
@@ -37,3 +39,31 @@ def test_forward_transfer_follows_its_definition():
 def test_a_method_with_parameters_for_each_task_has_none():
     assert main(["run", "digits/trgp", *QUICK, "--out=out"]) == 0
     assert results_in("out")["fwt"] is None
+
+
+MODELS = """
+from torch import nn
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return super().forward(nn.functional.dropout(x, 0.3))
+
+def noisy():
+    return nn.Sequential(nn.Flatten(), Noisy(256, 10))
+
+def lazy():
+    return nn.Sequential(nn.Flatten(), nn.LazyLinear(10))
+"""
+
+
+@pytest.mark.parametrize("model", ["noisy", "lazy"])
+def test_measuring_it_changes_no_training_and_survives_a_stop(model, monkeypatch):
+    Path("models.py").write_text(MODELS)
+    words = ["run", "digits/naive", *QUICK, f"model.name=models.py:{model}"]
+    assert main([*words, "--out=whole"]) == 0
+    interrupt(monkeypatch, task=3, epoch=1)
+    assert [main([*words, "--out=broken"]) for _ in range(2)] == [130, 0]
+    assert results_in("broken")["fwt"] == results_in("whole")["fwt"]
+    monkeypatch.setattr(transfer, "measure_before", lambda *_: None)
+    assert main([*words, "--out=unmeasured"]) == 0
+    assert results_in("unmeasured")["accuracy_matrix"] == results_in("whole")["accuracy_matrix"]

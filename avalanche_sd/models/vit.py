@@ -53,7 +53,7 @@ class PretrainedViT(nn.Module):
                 if name.rpartition(".")[2] in trained_layers:
                     module.requires_grad_(True)
 
-        if self.backbone.global_pool == "token":
+        if self.backbone.global_pool == "token" and type(blocks[-1]).__name__ == "Block":
             # Only the class token leaves the last block. So the other tokens need not be computed
             # after its attention, and a method need not protect them there.
             for module in (blocks[-1].attn.proj, blocks[-1].norm2):

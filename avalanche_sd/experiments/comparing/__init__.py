@@ -20,6 +20,7 @@ from avalanche_sd.experiments.reports.selection import NO_VALIDATION, selected
 from avalanche_sd.experiments.running import locks, machine, torchrun
 from avalanche_sd.experiments.running.folder import METHOD_MARK, RunFolder, check_is_folder
 from avalanche_sd.experiments.running.launch import finished_results
+from avalanche_sd.utils import atomic_files
 
 
 class Resources(NamedTuple):
@@ -39,7 +40,8 @@ def compare(
     """With ``selects``, the grid runs on the first seed, and the other seeds at its best points."""
     if torchrun.processes() > 1:
         raise InputError("compare starts its own processes. Run it without torchrun.")
-    out = out or Path("runs", "compare", Path(request.benchmark).stem)
+    protocol = Path(request.benchmark).stem
+    out = out or Path("runs", "compare", protocol)
     check_is_folder(out)
     if (out / "run.yaml").exists():
         raise InputError(f"{out} is the folder of a single run. Choose another --out.")
@@ -71,7 +73,7 @@ def compare(
         for job in remaining:
             job.folder.write_config()
         for method in points:
-            (out / method / METHOD_MARK).touch()
+            atomic_files.write(out / method / METHOD_MARK, protocol.encode(errors="replace"))
         done = len(stage) - len(remaining)
         print(f"{heading}: {len(stage)}, with {done} finished.", file=sys.stderr)
         for number, job in enumerate(run_all(remaining), done + 1):

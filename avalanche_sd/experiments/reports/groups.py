@@ -13,8 +13,9 @@ from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.imports import short_name
 from avalanche_sd.experiments.config.method_configs import BASELINES, CONTROLS
 from avalanche_sd.experiments.config.schema import Config
+from avalanche_sd.experiments.reports.origin import origin_of
 from avalanche_sd.experiments.reports.result import Result, title_of
-from avalanche_sd.experiments.running.folder import METHOD_MARK, read_results
+from avalanche_sd.experiments.running.folder import read_results
 from avalanche_sd.methods import METHODS
 from avalanche_sd.utils import atomic_files
 from avalanche_sd.utils.variant import Variant
@@ -76,6 +77,21 @@ class Group:
         plugins = self.settings.get("plugins") or ()
         return [*self.extensions, *(short_name(plugin["name"]) for plugin in plugins)]
 
+    def search_keys(self) -> list[str]:
+        """Return what the groups share among which a choice may be made. There is usually one."""
+        fixed = [
+            (key, value)
+            for key, value in sorted(self.settings.items())
+            if key.startswith("benchmark.") or key.endswith(".code") or key == "model.name"
+        ]
+        plugins = [each.get("code") for each in self.settings.get("plugins") or ()]
+        departures = [
+            key for key, usual in _AS_PUBLISHED.items() if self.settings.get(key, usual) != usual
+        ]
+        method = "+".join([self.method, *self.additions, *departures])
+        entries = dict.fromkeys(origin_of(file).entry or method for file in self.files)
+        return [json.dumps([entry, fixed, plugins]) for entry in entries]
+
     def describe(self, key: str) -> str:
         value = self.settings[key]
         return f"{_short(key)}={value if isinstance(value, str) else json.dumps(value)}"
@@ -100,42 +116,32 @@ class Benchmark:
             group.base = _base(group, self.groups, self.base)
         self.groups.sort(key=_place)
 
-    def candidates(self) -> list[list[Group]]:
+    def candidates(self) -> dict[str, list[Group]]:
         """Return for each method the groups that differ only by settings that can be tuned."""
         by_method = defaultdict(list)
         for group in self.groups:
-            fixed = {
-                key: value
-                for key, value in group.settings.items()
-                if key.startswith("benchmark.") or key.endswith(".code")
-            }
-            fixed["plugins"] = [each.get("code") for each in group.settings.get("plugins") or ()]
-            for name in dict.fromkeys(_entry(file, group) for file in group.files):
-                by_method[name, json.dumps(fixed, sort_keys=True)].append(group)
-        return list(by_method.values())
+            for key in group.search_keys():
+                by_method[key].append(group)
+        return by_method
 
 
 def benchmarks_in(files: Iterable[Path], base: str | None = None) -> list[Benchmark]:
+    """Return a benchmark for each data set, network and, if there are several, protocol."""
+    runs = [_read(file) for file in files]
+    protocols = defaultdict(set)
+    for run in runs:
+        protocols[run.title] |= {run.protocol} - {""}
     found: dict[tuple[str, str], dict[str, Group]] = defaultdict(dict)
-    for file in files:
-        with atomic_files.reading(file, _MOVE_IT):
-            result = Result(**read_results(file))
-            is_class_incremental = result.scenario == "class-incremental"
-            # Elsewhere the section has no effect, so it must not tell runs apart.
-            classifier = result.classifier if is_class_incremental else True
-            settings = settings_of(result.config | {"classifier": classifier})
-            names = (settings[f"{section}.name"] for section in ("benchmark", "model"))
-            name, model = (short_name(each) for each in names)
-        tasks = len(result.accuracy_matrix)
-        title = f"{name}, {tasks} task{'s' * (tasks > 1)}, {model}"
-        title += ", class-incremental" * is_class_incremental
+    for file, result, settings, title, protocol in runs:
+        if protocol and len(protocols[title]) > 1:
+            title += f", {protocol}"
         groups, key = found[title, result.data_digest], json.dumps(settings, sort_keys=True)
         group = groups.setdefault(key, Group(result.method, settings))
         group.files.append(file)
         if group.by_seed.setdefault(result.seed, result).accuracy_matrix != result.accuracy_matrix:
             group.repeats.append(file)
 
-    methods = {group.method for groups in found.values() for group in groups.values()}
+    methods = {run.result.method for run in runs}
     if base is not None and base not in methods:
         raise InputError(
             f"--base: no run has the method {base!r}. {suggest(base, sorted(methods))}"
@@ -145,6 +151,39 @@ def benchmarks_in(files: Iterable[Path], base: str | None = None) -> list[Benchm
         suffix = f" (data {content[:8] or 'unknown'})" if titles.count(title) > 1 else ""
         benchmarks.append(Benchmark(title + suffix, list(by_key.values()), base))
     return benchmarks
+
+
+def groups_without_results(folders: Iterable[Path]) -> list[Group]:
+    """Return the settings of runs that failed or have not finished, where they can be read."""
+    groups = []
+    for file in (folder / "run.yaml" for folder in folders):
+        with suppress(InputError):
+            config = Config(**documents.read(file))
+            settings = settings_of(config.model_dump(mode="json"))
+            groups.append(Group(config.method.variant, settings, files=[file]))
+    return groups
+
+
+class _Run(NamedTuple):
+    file: Path
+    result: Result
+    settings: dict[str, Any]
+    title: str
+    protocol: str
+
+
+def _read(file: Path) -> _Run:
+    with atomic_files.reading(file, _MOVE_IT):
+        result = Result(**read_results(file))
+        is_class_incremental = result.scenario == "class-incremental"
+        # Elsewhere the section has no effect, so it must not tell runs apart.
+        classifier = result.classifier if is_class_incremental else True
+        settings = settings_of(result.config | {"classifier": classifier})
+        name, model = (short_name(settings[f"{key}.name"]) for key in ("benchmark", "model"))
+    tasks = len(result.accuracy_matrix)
+    title = f"{name}, {tasks} task{'s' * (tasks > 1)}, {model}"
+    title += ", class-incremental" * is_class_incremental
+    return _Run(file, result, settings, title, origin_of(file).protocol)
 
 
 def settings_of(config: dict[str, Any]) -> dict[str, Any]:
@@ -158,15 +197,6 @@ def settings_of(config: dict[str, Any]) -> dict[str, Any]:
             **{f"extension.{name}": section for name, section in by_name.items()},
         }
     return {key: value for key, value in documents.flatten(config).items() if key != "seed"}
-
-
-def _entry(file: Path, group: Group) -> str:
-    """Return the entry of ``compare --methods`` that a run belongs to, or else its method.
-
-    Two entries can be the same method, as the presets ``trgp`` and ``best`` are.
-    """
-    names = (folder.name for folder in file.absolute().parents if (folder / METHOD_MARK).exists())
-    return next(names, "+".join([group.method, *group.additions]))
 
 
 def _place(group: Group) -> tuple[int, list[str], list[float], str]:

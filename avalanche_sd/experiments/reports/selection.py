@@ -1,10 +1,12 @@
 """Chooses each method's settings by ACC on validation data. Nothing here reads a test score."""
 
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.reports.groups import Benchmark, Choice, Group
+from avalanche_sd.experiments.reports.origin import origin_of
 
 NO_VALIDATION = (
     "--select validation needs validation data, but {} has none. Hold some training data out with "
@@ -12,39 +14,52 @@ NO_VALIDATION = (
 )
 
 
-def selected(benchmark: Benchmark) -> Benchmark:
-    """Return the benchmark with one group for each method. A tie goes to the first of them."""
+def selected(benchmark: Benchmark, failed: Sequence[Group] = ()) -> Benchmark:
+    """Return the benchmark with one group for each method. A tie goes to the first of them.
+
+    The settings in ``failed`` have no results. They cannot be chosen, but were tried.
+    """
     if not any(group.has_validation for group in benchmark.groups):
         raise InputError(NO_VALIDATION.format(benchmark.title))
-    winners = [_best_of(candidates) for candidates in benchmark.candidates()]
+    protocols = {origin_of(file).protocol for group in benchmark.groups for file in group.files}
+    failed = [group for group in failed if origin_of(group.files[0]).protocol in protocols]
+    winners = []
+    for key, candidates in benchmark.candidates().items():
+        best, seeds = _best_of(candidates)
+        tried = [each.settings for each in candidates]
+        for group in failed:
+            if key in group.search_keys() and group.settings not in tried:
+                tried.append(group.settings)
+        if len(tried) > 1:
+            best.choice = Choice(_edges(best.settings, tried), len(tried), seeds)
+        winners.append(best)
     return Benchmark(benchmark.title, list(dict.fromkeys(winners)), benchmark.base)
 
 
-def _best_of(candidates: list[Group]) -> Group:
-    if len(candidates) == 1:
-        return candidates[0]
+def _best_of(candidates: list[Group]) -> tuple[Group, list[int]]:
+    """Return the best group, and the seeds that decided."""
     for group in candidates:
-        if not group.has_validation:
+        if len(candidates) > 1 and not group.has_validation:
             raise InputError(NO_VALIDATION.format(f"the run {group.files[0].parent}"))
     # Seeds differ in their data, so only those that every candidate has are comparable.
     seeds = sorted(set.intersection(*(set(group.by_seed) for group in candidates)))
     if not seeds:
         labels = "; ".join(group.label for group in candidates)
         raise InputError(f"These settings share no seed: {labels}. Run them all with one seed.")
-    best = max(
-        candidates, key=lambda group: fmean(group.by_seed[s].validation_acc or 0 for s in seeds)
-    )
-    tried = {
-        key: [group.settings[key] for group in candidates if key in group.settings]
-        for key in best.settings
+
+    def score(group: Group) -> float:
+        return fmean(group.by_seed[seed].validation_acc or 0 for seed in seeds)
+
+    return max(candidates, key=score), seeds
+
+
+def _edges(chosen: dict[str, Any], tried: list[dict[str, Any]]) -> dict[str, str | None]:
+    by_key = {key: [each[key] for each in tried if key in each] for key in chosen}
+    return {
+        key: _edge(chosen[key], values)
+        for key, values in by_key.items()
+        if any(value != chosen[key] for value in values)
     }
-    edges = {
-        key: _edge(best.settings[key], values)
-        for key, values in tried.items()
-        if any(value != values[0] for value in values)
-    }
-    best.choice = Choice(edges, len(candidates), seeds)
-    return best
 
 
 def _edge(value: Any, values: list[Any]) -> str | None:

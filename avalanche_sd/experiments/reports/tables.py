@@ -101,7 +101,8 @@ def _table_of(benchmark: Benchmark) -> Table:
     rows = [_row(group) for group in benchmark.groups]
     columns = {heading: [row[heading] for row in rows] for heading in rows[0]}
     filled = {heading: cells for heading, cells in columns.items() if any(cells)}
-    in_grid = {group for each in benchmark.candidates() if len(each) > 1 for group in each}
+    searches = benchmark.candidates().values()
+    in_grid = {group for each in searches if len(each) > 1 for group in each}
     explanations = [_EXPLANATION, *[_FORWARD] * ("FWT" in filled), *_on_choices(benchmark.groups)]
     if in_grid:
         can_choose = all(group.has_validation for group in in_grid)
@@ -174,8 +175,8 @@ def _on_choices(groups: Sequence[Group]) -> list[str]:
     notes = [f"Chosen: the settings with the best validation ACC. {'; '.join(ways)}."] * bool(ways)
     if at_edge := [label for label, choice in choices.items() if any(choice.edges.values())]:
         notes.append(
-            f"At the edge of the grid: {'; '.join(at_edge)}. A better value may lie beyond those "
-            "that have a result, so widen the grid."
+            f"At the edge of the grid: {'; '.join(at_edge)}. A better value may lie beyond it, so "
+            "widen the grid."
         )
     return notes
 

@@ -120,7 +120,10 @@ def describe_comparison(folder: Path, configs: Sequence[Config], has_grid: bool)
     for key, value in ChainMap(*runs).items():
         if key != "method.name" and len({run[key] for run in runs if key in run} - {"null"}) > 1:
             columns.setdefault(key, value)
-    scores = [_VALIDATION] if has_grid else [_VALIDATION, "accuracy/ACC", "accuracy/BWT"]
+    has_validation = any(run.get("benchmark.validation") != 0 for run in runs)
+    scores = [_VALIDATION] if has_validation else []
+    if not (has_grid and has_validation):
+        scores += ["accuracy/ACC", "accuracy/BWT"]
     experiment, _, _ = hparams(columns, dict.fromkeys(scores, 0))
     _remove_events(folder)
     with SummaryWriter(str(folder), filename_suffix=_SUFFIX) as writer:

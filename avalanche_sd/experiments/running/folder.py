@@ -16,7 +16,7 @@ from avalanche_sd.utils import atomic_files
 CHECKPOINT_FORMAT = 1
 EPOCH_FORMAT = 1
 RESULTS_FORMAT = 1
-#: An empty file by which ``compare`` marks the folder that holds all runs of one method.
+#: ``compare`` writes the benchmark's name to this file, in the folder of each method's runs.
 METHOD_MARK = ".method"
 _START_AGAIN = "Move it elsewhere and run the command again, or choose another --out."
 

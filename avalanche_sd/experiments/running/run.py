@@ -65,6 +65,7 @@ class Run:
 
     def _learn(self, task: int) -> None:
         strategy, benchmark = self._strategy, self._setup.benchmark
+        self._seeding.start_task(task)  # a model or a transform may draw numbers in evaluation too
         transfer.measure_before(task, self._setup, self._record)
         self._task_started = time.perf_counter()
         self._seeding.start_task(task)

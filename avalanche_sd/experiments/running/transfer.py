@@ -4,6 +4,7 @@ from statistics import fmean
 from typing import Any
 
 from avalanche.models import DynamicModule
+from torch.nn.parameter import is_lazy
 
 from avalanche_sd.experiments.config.method_configs import Imported
 from avalanche_sd.experiments.running.setup import Setup
@@ -35,6 +36,7 @@ def _is_defined(setup: Setup) -> bool:
         any(classes != first for classes in later)
         or any(isinstance(module, DynamicModule | TaskNormNetwork) for module in modules)
         or (setup.projector is not None and setup.projector.extensions.needs_task_labels)
+        or any(map(is_lazy, setup.strategy.model.parameters()))  # running it would initialise it
         or setup.classifier is not None
         or isinstance(setup.config.method, Imported)  # it may have no classifier before it trains
     )
