@@ -12,18 +12,15 @@ from avalanche_sd.errors import InputError, suggest
 from avalanche_sd.experiments.config.presets import is_config_path, presets
 from avalanche_sd.experiments.exits import exit_status
 
-_STYLE: dict[str, Any] = {
-    "epilog": """examples:
-  avalanche-sd run
-  avalanche-sd run cifar100-10-short/gpm-sd --data ~/data
-  avalanche-sd run pmnist/gpm seed=1 train.epochs=2 benchmark.first_tasks=3
-  avalanche-sd compare digits --methods naive,ewc,gpm,gpm-sd --seeds 0-2
-  avalanche-sd compare digits --methods gpm,sgp --grid train.lr=0.03,0.1,0.3 --select validation
-  avalanche-sd report runs/compare/digits
-  avalanche-sd check --device cuda""",
-    "formatter_class": argparse.RawDescriptionHelpFormatter,
-    "allow_abbrev": False,  # an abbreviation would break when an option is added
-}
+_EXAMPLES = [
+    "run",
+    "run cifar100-10-short/gpm-sd --data ~/data",
+    "run pmnist/gpm seed=1 train.epochs=2 benchmark.first_tasks=3",
+    "compare digits --methods naive,ewc,gpm,gpm-sd --seeds 0-2",
+    "compare digits --methods gpm,sgp --grid train.lr=0.03,0.1,0.3 --select validation",
+    "report runs/compare/digits",
+    "check --device cuda",
+]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -80,6 +77,7 @@ def _compare(options: argparse.Namespace) -> None:
         options.out,
         Resources(_split([options.device or ""]), options.jobs, slurm if options.slurm else None),
         selects=options.select is not None,
+        base=options.base,
     )
 
 
@@ -104,12 +102,12 @@ def _list(options: argparse.Namespace) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="avalanche-sd", description="Gradient-projection continual learning.", **_STYLE
+        prog="avalanche-sd", description="Gradient-projection continual learning.", **_style()
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    run = commands.add_parser("run", help="train a method on a benchmark", **_STYLE)
+    run = commands.add_parser("run", help="train a method on a benchmark", **_style("run"))
     run.add_argument(
         "config",
         nargs="?",
@@ -119,7 +117,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_training_options(run)
     run.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: cuda if present)")
 
-    compare = commands.add_parser("compare", help="train methods over seeds, and report", **_STYLE)
+    compare = commands.add_parser(
+        "compare", help="train methods over seeds, and report", **_style("compare")
+    )
     compare.add_argument(
         "benchmark", metavar="BENCHMARK", help="such as cifar100-10-short, or a YAML file"
     )
@@ -137,7 +137,9 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--grid", action="append", default=[], metavar="key=a,b", help="may be repeated"
     )
-    _add_selection(compare, "run the grid on the first seed, and the rest at each method's best")
+    _add_table_options(
+        compare, "run the grid on the first seed, and the rest at each method's best"
+    )
     compare.add_argument("--device", help="cpu, or cuda:0,cuda:1,... (default: all GPUs, if any)")
     compare.add_argument(
         "--jobs", type=int, metavar="N", help="runs at once (default: one for each GPU or core)"
@@ -146,21 +148,32 @@ def _parser() -> argparse.ArgumentParser:
         "--slurm", action="store_true", help="submit to Slurm; set slurm.partition=... and the like"
     )
 
-    report = commands.add_parser("report", help="make tables and figures of results", **_STYLE)
+    report = commands.add_parser(
+        "report", help="make tables and figures of results", **_style("report")
+    )
     report.add_argument("folder", type=_path, metavar="DIR", help="is searched for results")
     report.add_argument("--out", type=_path, metavar="DIR", help="(default: DIR/report)")
-    report.add_argument(
-        "--base", metavar="METHOD", help="pair all with it (default: the same without SD, or naive)"
+
+    _add_table_options(report, "show each method only at its best settings")
+
+    check = commands.add_parser(
+        "check", help="test and time every method on a device", **_style("check")
     )
-
-    _add_selection(report, "show each method only at its best settings")
-
-    check = commands.add_parser("check", help="test and time every method on a device", **_STYLE)
     check.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: cuda if present)")
     check.add_argument("--methods", nargs="+", default=[], metavar="NAME", help="(default: all)")
     check.add_argument("--out", type=_path, metavar="FILE", help="also write the table there")
     commands.add_parser("list", help="show the presets")
     return parser
+
+
+def _style(command: str = "") -> dict[str, Any]:
+    """Return a parser's arguments, with the examples of one command or of all."""
+    examples = [f"  avalanche-sd {each}" for each in _EXAMPLES if each.startswith(command)]
+    return {
+        "epilog": "\n".join(["examples:", *examples]),
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+        "allow_abbrev": False,  # an abbreviation would break when an option is added
+    }
 
 
 def _add_training_options(command: argparse.ArgumentParser) -> None:
@@ -179,8 +192,13 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_selection(command: argparse.ArgumentParser, effect: str) -> None:
+def _add_table_options(command: argparse.ArgumentParser, effect: str) -> None:
     command.add_argument("--select", choices=["validation"], help=f"by validation ACC: {effect}")
+    command.add_argument(
+        "--base",
+        metavar="METHOD",
+        help="show gains over it (default: the same without SD, or naive)",
+    )
 
 
 def _is_override(word: str) -> bool:

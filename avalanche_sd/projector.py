@@ -436,6 +436,10 @@ class Projector:
             "seed": self._seed,
         }
 
+    def concerns(self) -> list[str]:
+        """Return the warnings that hold for what is remembered now, such as of full layers."""
+        return list(self._overview(self._state, self._constraints).concerns())
+
     def exempt(self, name: str, treatment: str) -> None:
         """Treat a module as if ``exclude`` named it. ``report`` shows ``treatment`` for it."""
         method = self._method.model_copy(update={"exclude": (*self._method.exclude, name)})

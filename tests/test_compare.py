@@ -89,6 +89,7 @@ def test_any_value_gets_a_folder_of_its_own_inside_out():
         ("digits --methods gpm method.threshold.fc9=0.9", "no layer matches 'fc9'"),
         ("digits --grid train.lr=1 train.lr=2", "set train.lr once"),
         ("digits seed=1", "with --seeds"),
+        ("digits --base gmp", "Did you mean 'gpm'?"),
         ("digits --jobs 0", "at least 1"),
         ("digits --device cuda:99", "no 'cuda:99'"),
         ("digits slurm.time=5", "a setting of --slurm"),

@@ -140,7 +140,7 @@ def test_the_tutorials_programs_show_what_it_says(guide):
 
 
 @pytest.mark.filterwarnings("ignore:These layers are full")
-def test_the_config_for_ones_own_images(empty_folder, runs_here, blank_figures):
+def test_the_config_for_ones_own_images(empty_folder, runs_here, blank_figures, capsys):
     generator = np.random.default_rng(0)
     for label, number in product(range(6), range(8)):
         Path(f"images/{label}").mkdir(parents=True, exist_ok=True)
@@ -149,7 +149,11 @@ def test_the_config_for_ones_own_images(empty_folder, runs_here, blank_figures):
     Path("photos.yaml").write_text(block("docs/data.md", "folders", "yaml"))
     _, *words = block("docs/data.md", "photos", "console").replace("path/to/", "").split()
     assert main([*words, "--seeds=0", "model.width=2", *QUICK]) == 0
-    assert len(runs_here) == 3
+    assert len(runs_here) == 2 * 3
+    assert "Images: 33 for training, 9 for validation, 6 for testing." in capsys.readouterr().err
+    report = Path("runs/compare/photos/report/table.md").read_text("utf-8")
+    assert report.startswith("## photos, 3 tasks")
+    assert re.search("Warning for GPM.*: These layers are full", report)
 
 
 def test_the_guides_classes_do_what_it_says(guide):

@@ -184,7 +184,7 @@ def test_latex_has_a_pair_of_columns_for_each_benchmark_and_the_best_in_bold(pap
         r"$-9.5 \pm 0.7$ \\"
     ) in paper
     assert r"GPM+SD & {\boldmath$62.2$} & {\boldmath$0.0$} & -- & -- \\" in paper
-    assert all(fact in paper for fact in ("Seeds: 1 (GPM: 2)", "stored examples: Replay"))
+    assert all(fact in paper for fact in ("seeds: 1 (GPM: 2)", "stored examples: Replay"))
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")

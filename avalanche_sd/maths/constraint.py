@@ -42,9 +42,13 @@ class Constraint:
         basis, strengths = self.basis, self.strengths
         are_tensors = isinstance(basis, Tensor) and isinstance(strengths, Tensor)
         if not (are_tensors and basis.ndim == 2 and strengths.shape == basis.shape[1:]):
+            first, second = (
+                f"shape {list(each.shape)}" if isinstance(each, Tensor) else type(each).__name__
+                for each in (basis, strengths)
+            )
             raise InputError(
                 "A Constraint needs a d x k tensor as its basis, and a tensor of k strengths, such "
-                "as basis.new_full((basis.shape[1],), 0.5)."
+                f"as basis.new_full((basis.shape[1],), 0.5). It got {first} and {second}."
             )
         for name in ("basis", "strengths"):
             object.__setattr__(self, name, getattr(self, name).to("cpu", torch.float64))

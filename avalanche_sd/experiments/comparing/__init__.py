@@ -15,7 +15,7 @@ from avalanche_sd.experiments.comparing.plan import Request, plan
 from avalanche_sd.experiments.exits import IncompleteError
 from avalanche_sd.experiments.reports import report
 from avalanche_sd.experiments.reports.finding import Runs
-from avalanche_sd.experiments.reports.groups import benchmarks_in
+from avalanche_sd.experiments.reports.groups import benchmarks_in, check_base
 from avalanche_sd.experiments.reports.selection import NO_VALIDATION, selected
 from avalanche_sd.experiments.running import locks, machine, torchrun
 from avalanche_sd.experiments.running.folder import METHOD_MARK, RunFolder, check_is_folder
@@ -36,6 +36,7 @@ def compare(
     out: Path | None,
     resources: Resources,
     selects: bool = False,
+    base: str | None = None,
 ) -> None:
     """With ``selects``, the grid runs on the first seed, and the other seeds at its best points."""
     if torchrun.processes() > 1:
@@ -51,6 +52,7 @@ def compare(
     ]
     if selects and any(getattr(job.config.benchmark, "validation", None) == 0 for job in jobs):
         raise InputError(NO_VALIDATION.format(request.benchmark))
+    check_base(base, {job.config.method.variant for job in jobs})
     points = Counter(job.method for job in {job.point: job for job in jobs}.values())
     has_grid = max(points.values()) > 1
     digests: dict[str, tuple[str, str]] = {}
@@ -88,7 +90,10 @@ def compare(
             train(further, "Further seeds, with the chosen settings")
             jobs += further
         runs = _runs_of(jobs)
-        report(out, runs=runs, selects=selects)
+        has_base = any(
+            job.config.method.variant == base for job in jobs if job.name not in runs.missing
+        )
+        report(out, base=base if has_base else None, runs=runs, selects=selects)
     if runs.missing:
         raise IncompleteError(
             f"{len(runs.missing)} of {len(jobs)} runs failed: {abridge(runs.missing)}. Each "
@@ -132,6 +137,8 @@ def _check(jobs: Sequence[Job], needs_validation: bool) -> None:
         try:
             setup = Setup(job.config, job.data, torch.device("cpu"), benchmark, trains=False)
         except InputError as error:
-            raise InputError(f"{job.name}: {error}") from error
+            raise InputError(f"{job.point}: {error}") from error
+        if not same_data:
+            setup.announce_data()
         if needs_validation and "valid" not in setup.benchmark.streams:
             raise InputError(NO_VALIDATION.format(job.config.benchmark.name))

@@ -141,16 +141,19 @@ def benchmarks_in(files: Iterable[Path], base: str | None = None) -> list[Benchm
         if group.by_seed.setdefault(result.seed, result).accuracy_matrix != result.accuracy_matrix:
             group.repeats.append(file)
 
-    methods = {run.result.method for run in runs}
-    if base is not None and base not in methods:
-        raise InputError(
-            f"--base: no run has the method {base!r}. {suggest(base, sorted(methods))}"
-        )
+    check_base(base, {run.result.method for run in runs})
     benchmarks, titles = [], [title for title, _ in found]
     for (title, content), by_key in sorted(found.items()):
         suffix = f" (data {content[:8] or 'unknown'})" if titles.count(title) > 1 else ""
         benchmarks.append(Benchmark(title + suffix, list(by_key.values()), base))
     return benchmarks
+
+
+def check_base(base: str | None, methods: set[str]) -> None:
+    if base is not None and base not in methods:
+        raise InputError(
+            f"--base: no run has the method {base!r}. {suggest(base, sorted(methods))}"
+        )
 
 
 def groups_without_results(folders: Iterable[Path]) -> list[Group]:
@@ -180,10 +183,12 @@ def _read(file: Path) -> _Run:
         classifier = result.classifier if is_class_incremental else True
         settings = settings_of(result.config | {"classifier": classifier})
         name, model = (short_name(settings[f"{key}.name"]) for key in ("benchmark", "model"))
-    tasks = len(result.accuracy_matrix)
+    tasks, protocol = len(result.accuracy_matrix), origin_of(file).protocol
+    if name == "folders" and origin_of(file).entry:  # the user's config has a better name
+        name = protocol
     title = f"{name}, {tasks} task{'s' * (tasks > 1)}, {model}"
     title += ", class-incremental" * is_class_incremental
-    return _Run(file, result, settings, title, origin_of(file).protocol)
+    return _Run(file, result, settings, title, protocol)
 
 
 def settings_of(config: dict[str, Any]) -> dict[str, Any]:

@@ -31,7 +31,11 @@ def latex(tables: Sequence[Table]) -> str:
     kind = "table" if len(filled) <= _MOST_IN_A_COLUMN else "table*"
     caption = _CAPTION + " The best is in bold." * any(map(_has_bold, filled))
     lines = [r"% Needs \usepackage{booktabs,graphicx}", rf"\begin{{{kind}}}", r"\centering"]
-    lines += [rf"\caption{{{caption}}}", *(_tabular(filled) if filled else ())]
+    lines += [
+        rf"\caption{{{caption}}}",
+        r"\label{tab:results}",
+        *(_tabular(filled) if filled else ()),
+    ]
     notes = [_escape(note) for table in tables for note in _notes(table, len(tables) > 1)]
     lines += [r"\par\smallskip", r"\parbox{\linewidth}{\scriptsize\raggedright"]
     lines += [rf"{note}\par" for note in dict.fromkeys(notes)]
@@ -96,7 +100,7 @@ def _notes(table: Table, names_benchmark: bool) -> list[str]:
         counts = Counter(str(row["Seeds"]) for row in rows)
         usual = counts.most_common(1)[0][0]
         others = [f"{row['Method']}: {row['Seeds']}" for row in rows if str(row["Seeds"]) != usual]
-        facts.append(f"Seeds: {usual} ({'; '.join(others)})." if others else f"Seeds: {usual}.")
+        facts.append(f"Number of seeds: {usual}" + (f" ({'; '.join(others)})." if others else "."))
         if storing := [str(row["Method"]) for row in rows if row["Old data"] == "stored"]:
             facts.append(f"With stored examples: {', '.join(storing)}.")
         if chosen := [f"{row['Method']}, {row['Chosen']}" for row in rows if row.get("Chosen")]:

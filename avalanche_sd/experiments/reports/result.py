@@ -32,6 +32,7 @@ class Result(BaseModel):
     machine: dict[str, Any] = {}
     dimensions: list[dict[str, dict[str, float]]] = []
     overlaps: list[dict[str, dict[str, float]]] = []
+    warnings: list[str] = []
     fwt: float | None = None
     validation_acc: float | None = None
     stores_old_data: bool | None = False

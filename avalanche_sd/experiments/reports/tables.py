@@ -56,13 +56,16 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-_EXPLANATION = (
-    "Percent on test data, as mean ± standard deviation over seeds. ACC: final accuracy, mean over "
-    "tasks. BWT: its change since each task was learned. Learning: accuracy on each task right "
-    "after it. Incremental: ACC after each task, averaged. Gain: ACC less that of the base, paired "
-    "by seed. Validation: ACC on held-out training data, by which to choose settings."
-)
-_FORWARD = "FWT: accuracy on each task just before it is trained, less that of the untrained model."
+_UNITS = "Percent on test data, as the mean and, with several seeds, ± the standard deviation."
+_MEANINGS = {
+    "Validation": "ACC on held-out training data, by which to choose settings.",
+    "ACC": "final accuracy, mean over tasks.",
+    "BWT": "its change since each task was learned.",
+    "FWT": "accuracy on each task just before it is trained, less that of the untrained model.",
+    "Learning": "accuracy on each task right after it.",
+    "Incremental": "ACC after each task, averaged.",
+    "Gain": "ACC less that of the base, paired by seed.",
+}
 _GRID = (
     "Some methods ran with several settings. Choose among them by Validation, never by a test "
     "score: --select validation does that."
@@ -103,7 +106,13 @@ def _table_of(benchmark: Benchmark) -> Table:
     filled = {heading: cells for heading, cells in columns.items() if any(cells)}
     searches = benchmark.candidates().values()
     in_grid = {group for each in searches if len(each) > 1 for group in each}
-    explanations = [_EXPLANATION, *[_FORWARD] * ("FWT" in filled), *_on_choices(benchmark.groups)]
+    meanings = [f"{heading}: {text}" for heading, text in _MEANINGS.items() if heading in filled]
+    explanations = [" ".join([_UNITS, *meanings]), *_on_choices(benchmark.groups)]
+    explanations += [
+        f"Warning for {group.label}: {warning}"
+        for group in benchmark.groups
+        for warning in next((each.warnings for each in group.results if each.warnings), [])
+    ]
     if in_grid:
         can_choose = all(group.has_validation for group in in_grid)
         explanations.insert(0, _GRID if can_choose else _BLIND_GRID)

@@ -133,6 +133,7 @@ def _train(
 
     machine.keep_freed_memory()
     setup = Setup(config, data, device)
+    setup.announce_data()
     with ExitStack() as stack:
         with Peers(device).fail_together():
             stack.enter_context(folder.claimed())

@@ -98,10 +98,12 @@ class Run:
             "accuracy_matrix": setup.accuracy.result(),
             **self._record,
             **self._extension_reports(),
+            "warnings": setup.projector.concerns() if setup.projector else [],
             "stores_old_data": None if self._config.plugins else method.stores_old_data,
             "state_bytes": self._state_bytes(),
             "peak_memory_bytes": machine.peak_memory(self._strategy.device),
             "test_examples": sum(len(each.dataset) for each in setup.benchmark.test_stream),
+            "class_names": setup.class_names,
             "data": setup.benchmark.source,
             "machine": machine.describe(self._strategy.device),
         }

@@ -1,5 +1,6 @@
 """Builds a config's strategy and benchmark. That checks all input, and writes nothing."""
 
+import sys
 from pathlib import Path
 
 import torch
@@ -7,7 +8,7 @@ from avalanche.benchmarks.scenarios import CLScenario
 from avalanche.logging import BaseLogger
 from avalanche.training.plugins import EvaluationPlugin
 
-from avalanche_sd.errors import InputError
+from avalanche_sd.errors import InputError, abridge
 from avalanche_sd.experiments.config.method_configs import Imported
 from avalanche_sd.experiments.config.schema import Config, Facts
 from avalanche_sd.experiments.running import catalog, classifying, online, sizing, torchrun
@@ -79,6 +80,29 @@ class Setup:
             raise InputError(
                 f"Avalanche's {config.method.name} would differ from rank to rank. Run it in one "
                 "process, without torchrun."
+            )
+
+    @property
+    def class_names(self) -> list[list[str]] | None:
+        """For the user's own image folders, the classes of each task."""
+        return self.benchmark.class_names if self.config.benchmark.name == "folders" else None
+
+    def announce_data(self) -> None:
+        """Print what was found in the user's own image folders, so that a mistake shows at once."""
+        if self.class_names and not torchrun.rank():
+            streams = self.benchmark.streams
+            counts = ", ".join(
+                f"{sum(len(each.dataset) for each in streams[name]):,} for {use}"
+                for name, use in {
+                    "train": "training",
+                    "valid": "validation",
+                    "test": "testing",
+                }.items()
+                if name in streams
+            )
+            names = [repr(name) for task in self.class_names for name in task]
+            print(
+                f"Found {len(names)} classes: {abridge(names)}. Images: {counts}.", file=sys.stderr
             )
 
 
