@@ -24,6 +24,7 @@ from helpers import relative_change, weights
 BENCHMARKS = ["pmnist", "cifar100-10", "cifar100-20", "miniimagenet-20", "tinyimagenet-25"]
 IN_SD_PAPER = ["cifar100-10", "cifar100-20", "miniimagenet-20"]
 BEST = {"cifar100-10/best": "trgp", "cifar100-10-short/best": "trgp-sd"}
+BEST_PRETRAINED = {"cifar100-10-vit/best": "gpm", "cifar100-10-vit-short/best": "gpm"}
 PRETRAINED = [name for name in presets() if "-vit" in name]
 
 
@@ -32,7 +33,7 @@ def load(name, *overrides):
 
 
 def method_of(name):
-    return BEST.get(name, name.partition("/")[2])
+    return (BEST | BEST_PRETRAINED).get(name, name.partition("/")[2])
 
 
 def one_for_each_method_and_network():
@@ -124,7 +125,7 @@ def test_every_benchmark_has_every_variant():
     assert set(presets()) - set(PRETRAINED) == expected | set(BEST) - set(PRETRAINED)
 
 
-@pytest.mark.parametrize("name", BEST)
+@pytest.mark.parametrize("name", BEST | BEST_PRETRAINED)
 def test_the_best_preset_has_no_unfair_advantage(name):
     best, gpm = load(name), load(name.replace("best", "gpm"))
     assert (best.benchmark, best.model, best.plugins) == (gpm.benchmark, gpm.model, gpm.plugins)

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("empty_folder")
 
 TINY = ["model.architecture=test_vit", "model.pretrained=false", "model.size=32"]
 SHORT = [*TINY, "benchmark.first_tasks=2", "benchmark.validation=0.25", "train.batch_size=16"]
-METHODS = ["frozen", "first-task", "naive", "inflora", "inflora-sd", "gpm", "gpm-sd"]
+METHODS = ["frozen", "first-task", "naive", "inflora", "inflora-sd", "gpm", "gpm-sd", "best"]
 
 
 @pytest.fixture(scope="module")

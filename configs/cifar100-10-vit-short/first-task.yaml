@@ -1,2 +1,3 @@
-extends: cifar100-10-vit-short/naive
+extends: _protocol.yaml
+train: {lr: 2.0e-4}
 method: {name: first-task}

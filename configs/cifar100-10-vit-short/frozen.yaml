@@ -1,2 +1,2 @@
-extends: cifar100-10-vit-short/naive
+extends: _protocol.yaml
 method: {name: frozen}

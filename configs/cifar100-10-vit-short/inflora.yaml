@@ -1,4 +1,4 @@
-extends: cifar100-10-vit-short/naive
+extends: _protocol.yaml
 model: {trained_layers: [qkv]}
 train: {lr: 2.0e-3}
 method:
