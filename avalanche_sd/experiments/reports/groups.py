@@ -128,7 +128,7 @@ class Benchmark:
 def benchmarks_in(files: Iterable[Path], base: str | None = None) -> list[Benchmark]:
     """Return a benchmark for each data set, network and, if there are several, protocol."""
     runs = [_read(file) for file in files]
-    protocols = defaultdict(set)
+    protocols: dict[str, set[str]] = defaultdict(set)
     for run in runs:
         protocols[run.title] |= {run.protocol} - {""}
     found: dict[tuple[str, str], dict[str, Group]] = defaultdict(dict)
