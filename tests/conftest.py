@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -15,6 +16,8 @@ os.environ["HOME"] = _HOME.name
 os.environ.pop("XDG_CACHE_HOME", None)
 
 torch.set_num_threads(1)
+# The imports make half a million objects, which the collector would otherwise visit very often.
+gc.set_threshold(50_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

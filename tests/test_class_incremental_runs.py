@@ -19,7 +19,7 @@ from helpers import ROOT, curves_in, results_in
 from test_resume import assert_same_run, interrupt
 
 pytestmark = [
-    pytest.mark.usefixtures("empty_folder"),
+    pytest.mark.usefixtures("empty_folder", "blank_figures"),
     pytest.mark.filterwarnings("ignore:These layers are full", "ignore:.*CIFAR-100"),
 ]
 

@@ -23,7 +23,7 @@ from avalanche_sd.experiments.running import catalog
 from avalanche_sd.experiments.running.folder import RunFolder
 from helpers import QUICK, assert_equal_weights, results_in
 
-pytestmark = pytest.mark.usefixtures("empty_folder")
+pytestmark = pytest.mark.usefixtures("empty_folder", "blank_figures")
 
 
 def planned(benchmark, methods, seeds="0", grid=(), overrides=()):
@@ -104,9 +104,10 @@ def test_bad_input_exits_2_and_writes_nothing(words, message, capsys):
 
 @pytest.mark.slow
 def test_a_killed_comparison_is_finished_by_a_rerun_though_one_run_fails(capsys):
-    words = ["compare", "digits", "--methods", "gpm", "--grid", "train.lr=0.1,1e6,0.05", *QUICK]
+    words = ["compare", "digits", "--methods", "gpm", "--grid", "train.lr=0.1,0.05,1e6", *QUICK]
     words += ["--seeds", "0", "--out", "out", "--jobs", "1", "train.epochs=8"]
     first, last = (Path(f"out/gpm/train.lr={rate}/seed0") for rate in (0.1, 0.05))
+    assert main(["run", "digits/gpm", *QUICK, "train.epochs=8", "--out", str(first)]) == 0
     with subprocess.Popen([sys.executable, "-m", "avalanche_sd", *words]) as process:
         while not (last / "checkpoint.pt").exists():
             assert process.poll() is None

@@ -11,6 +11,7 @@ import torch
 
 from avalanche_sd import InputError, load_run
 from avalanche_sd.cli import main
+from avalanche_sd.experiments.comparing import local
 from avalanche_sd.experiments.comparing.plan import Request, plan
 from avalanche_sd.experiments.config import documents, imports
 from avalanche_sd.experiments.config.user_methods import resolve_config
@@ -64,7 +65,7 @@ class Decay(Extension):
 
 
 @pytest.fixture(autouse=True)
-def _own_files(empty_folder):
+def _own_files(empty_folder, blank_figures):
     Path("half.py").write_text(HALF)
     Path("others.py").write_text(OTHERS)
 
@@ -278,7 +279,9 @@ def test_compare_gives_a_subclass_the_protocol_of_its_parent(twin, name):
 
 
 @pytest.mark.slow
-def test_compare_runs_it_in_workers_and_again_after_an_edit(capsys):
+def test_compare_runs_it_again_after_an_edit_and_in_a_worker(request, monkeypatch, capsys):
+    in_workers = local.run_all
+    request.getfixturevalue("runs_here")
     Path("v2").mkdir()
     Path("v2/half.py").write_text(HALF.replace("self.strength", "0.0"))
     words = ["compare", "digits", "--methods=gpm,half.py:Half,v2/half.py:Half", "--seeds=0"]
@@ -289,6 +292,7 @@ def test_compare_runs_it_in_workers_and_again_after_an_edit(capsys):
     assert sorted(score == scores["GPM"] for score in scores.values()) == [False, True, True]
 
     Path("v2/half.py").write_text(HALF.replace("self.strength", "1.0"))
+    monkeypatch.setattr(local, "run_all", in_workers)
     assert main(words) == 0
     assert "3, with 2 finished" in capsys.readouterr().err
     assert [row["ACC"] for row in rows_of("out")] == [scores["GPM"]] * 3

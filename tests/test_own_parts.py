@@ -60,7 +60,7 @@ method: {threshold: 0.9}
 
 
 @pytest.fixture(autouse=True)
-def _own_files(empty_folder):
+def _own_files(empty_folder, blank_figures):
     Path("mine.py").write_text(SOURCE)
     Path("mine.yaml").write_text(CONFIG)
     yield

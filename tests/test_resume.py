@@ -28,7 +28,7 @@ from avalanche_sd.utils.lr_schedule import Rate
 from copies import truncate, write_cifar_pickles
 from helpers import curves_in, results_in
 
-pytestmark = pytest.mark.usefixtures("empty_folder")
+pytestmark = pytest.mark.usefixtures("empty_folder", "blank_figures")
 
 VARIANTS = [f"{method}{suffix}" for method in METHODS for suffix in ("", "-sd")]
 SMALL = ["train.epochs=3", "benchmark.first_tasks=3", "model.hidden=[24]", "train.batch_size=128"]

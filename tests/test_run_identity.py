@@ -16,7 +16,7 @@ from avalanche_sd.experiments.reports.groups import benchmarks_in
 from avalanche_sd.experiments.running.launch import _default_folder
 from helpers import results_in
 
-pytestmark = pytest.mark.usefixtures("empty_folder")
+pytestmark = pytest.mark.usefixtures("empty_folder", "blank_figures")
 
 BRIEF = ["train.epochs=1", "benchmark.first_tasks=1", "--device=cpu"]
 SOURCE = """

@@ -8,13 +8,13 @@ from avalanche_sd.utils.variant import Variant
 
 
 def summarise(results: Sequence[dict[str, Any]]) -> str:
-    lines = [f"{'Method':<14}{'Validation %':>14}{'ACC %':>8}{'BWT %':>8}{'Seconds':>10}"]
+    lines = [f"{'Method':<14}{'ACC %':>8}{'BWT %':>8}{'Seconds':>10}{'Validation %':>14}"]
     for result in results:
         score = result.get("validation_acc")
         validation = "" if score is None else f"{score:.1f}"
         lines.append(
-            f"{title_of(result['method']):<14}{validation:>14}"
-            f"{result['acc']:>8.1f}{result['bwt']:>z8.1f}{sum(result['seconds']):>10.1f}"
+            f"{title_of(result['method']):<14}"
+            f"{result['acc']:>8.1f}{result['bwt']:>z8.1f}{sum(result['seconds']):>10.1f}{validation:>14}"
         )
     lines += [
         "",
