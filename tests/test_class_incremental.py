@@ -426,11 +426,16 @@ def test_resuming_without_the_statistics_is_refused():
         second.train(stream[1])
 
 
-def test_the_classifier_outlives_copies_and_unloading_but_not_other_training():
+@pytest.mark.parametrize(
+    "adapters",
+    [{"target_modules": ["0.0"], "modules_to_save": ["1"]}, {"target_modules": r"0\.0|1"}],
+    ids=["saved head", "adapted head"],
+)
+def test_the_classifier_outlives_copies_and_unloading_but_not_other_training(adapters):
     from peft import LoraConfig, get_peft_model
 
     data, copies = blobs(), []
-    model = get_peft_model(network(), LoraConfig(target_modules=["0.0"], modules_to_save=["1"]))
+    model = get_peft_model(network(), LoraConfig(**adapters))
     strategy = build(GPM, model, threshold=0.5)
     strategy.evaluator.after_training_exp = lambda *_, **__: copies.append(copy.deepcopy(model))
     with warnings.catch_warnings(action="ignore"):  # that the trained adapter is full

@@ -39,7 +39,7 @@ class HeadHook:
         self.is_outdated = False
         self.classifier: LinearClassifier | None = None
         self._offsets: Tensor | None = None
-        self._handle: RemovableHandle | None = None
+        self._handles: list[RemovableHandle] = []
 
     @property
     def is_learning(self) -> bool:
@@ -54,15 +54,19 @@ class HeadHook:
         """Act on this head only, in place of any hook that an earlier plugin has left on it."""
         if self not in head._forward_hooks.values():
             for hook in (self, *head._forward_hooks.values()):
-                if isinstance(hook, HeadHook):
-                    hook.detach()
-            self._handle = head.register_forward_hook(self, with_kwargs=True)
+                if isinstance(owner := getattr(hook, "__self__", hook), HeadHook):
+                    owner.detach()
+            self._handles = [head.register_forward_hook(self, with_kwargs=True)]
+            # PEFT's wrapper goes when its adapters are unloaded, and the layer inside it stays.
+            if isinstance(base := getattr(head, "base_layer", None), nn.Module):
+                self._handles.append(base.register_forward_hook(self._predict, with_kwargs=True))
             torch.compiler.reset()  # an already compiled graph would skip the hook
 
     def detach(self) -> None:
-        if self._handle is not None:
-            self._handle.remove()
-            self._handle = None
+        if self._handles:
+            for handle in self._handles:
+                handle.remove()
+            self._handles = []
             torch.compiler.reset()
 
     @contextmanager
@@ -82,6 +86,9 @@ class HeadHook:
             # The head may have grown since, for the classes of an experience that was evaluated.
             growth = logits.shape[-1] - len(self._offsets)
             return logits + nn.functional.pad(self._offsets, (0, growth), value=MASKED)
+        return self._predict(head, args, kwargs, logits)
+
+    def _predict(self, head: nn.Module, args: Any, kwargs: Any, logits: Tensor) -> Tensor:
         if self.is_learning or self.is_outdated or self.classifier is None:
             return logits
         if head.training and torch.is_grad_enabled():
