@@ -67,6 +67,9 @@ best-short:
     - run: >-
         cifar100-10-short/gpm train.lr=0.2 train.head_lr=0.02
         method.threshold=0.9 method.threshold_step=0
+    - run: >-
+        cifar100-10-short/gpm train.lr=0.2 train.head_lr=0.02
+        method.threshold=0.9 method.threshold_step=0 method.softness=0.002 method.samples=1000
     - run: cifar100-10-short/best train.optimizer=sgd train.lr=0.2 train.head_lr=0.02 method.decoupling=false
     - run: cifar100-10-short/best train.optimizer=sgd train.lr=0.2 train.head_lr=0.02 method.samples=null
     - run: cifar100-10-short/best train.optimizer=sgd train.lr=0.2 train.head_lr=0.02
@@ -86,6 +89,24 @@ best:
         method.threshold=0.97 method.threshold_step=0
     - {run: cifar100-10/best method.decoupling.min_cosine=0.999}
     - {run: cifar100-10/best}
+
+best-extensions:
+  columns: [Method, Seeds, Validation, ACC, BWT, Gain]
+  rows:
+    - label: No extension
+      run: cifar100-10-short/best train.optimizer=sgd train.lr=0.2 train.head_lr=0.02 method.decoupling=false
+    - label: "`method.extensions=flat-minima method.extensions.flat-minima.mixup_weight=0`"
+      run: >-
+        cifar100-10-short/best train.optimizer=sgd train.lr=0.2 train.head_lr=0.02 method.decoupling=false
+        method.extensions=flat-minima method.extensions.flat-minima.mixup_weight=0
+    - label: "`method.extensions=weight-merging`"
+      run: >-
+        cifar100-10-short/best train.optimizer=sgd train.lr=0.2 train.head_lr=0.02 method.decoupling=false
+        method.extensions=weight-merging
+    - label: "`train.epochs=8`"
+      run: >-
+        cifar100-10-short/best train.optimizer=sgd train.lr=0.2 train.head_lr=0.02 method.decoupling=false
+        train.epochs=8
 
 extensions:
   columns: [Arguments of `run`, Seeds, Validation, ACC, BWT, Gain, Gain by seed]
@@ -223,3 +244,14 @@ sd-pmnist:
       run: >-
         pmnist/adns-sd benchmark.tasks=5 benchmark.validation=0.9
         train.epochs=2 train.batch_size=32 method.ratio=5 method.last_ratio=5
+
+vit-short:
+  columns: [Method, Seeds, Validation, ACC, BWT, Gain, ACC by seed]
+  rows:
+    - {run: cifar100-10-vit-short/frozen, label: "`frozen`"}
+    - {run: cifar100-10-vit-short/first-task, label: "`first-task`"}
+    - {run: cifar100-10-vit-short/naive, label: "`naive`"}
+    - {run: cifar100-10-vit-short/best, label: "`best`"}
+    - {run: cifar100-10-vit-short/gpm, label: "`gpm`"}
+    - {run: cifar100-10-vit-short/gpm-sd, label: "`gpm-sd`"}
+    - {run: cifar100-10-vit-short/inflora, label: "`inflora`"}

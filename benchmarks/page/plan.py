@@ -39,7 +39,7 @@ class Row(Settings):
     @property
     def stem(self) -> str:
         """How its files begin: the preset, and the overrides without their sections."""
-        return re.sub(r" (\w+\.)*(?=\w+=)", ",", self.run)
+        return re.sub(r" ([\w-]+\.)*(?=\w+=)", ",", self.run)
 
 
 class Table(Settings):
