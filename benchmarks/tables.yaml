@@ -9,6 +9,7 @@ headline:
     - {run: cifar100-10/gpm, label: "CIFAR-100 in ten tasks, GPM"}
     - {run: cifar100-10/trgp, label: "CIFAR-100 in ten tasks, TRGP"}
     - {run: cifar100-10/best, label: "CIFAR-100 in ten tasks, our `best` preset"}
+    - {run: cifar100-20/trgp, label: "CIFAR-100 in twenty tasks, TRGP"}
 
 pmnist:
   columns: [Method, Seeds, ACC, BWT, Published, Against it, ACC by seed]
@@ -26,12 +27,17 @@ cifar100-10:
     - {run: cifar100-10/gpm-sd}
     - {run: cifar100-10/trgp-sd}
 
+cifar100-20:
+  columns: [Method, Seeds, ACC, BWT, Published, Against it, Epochs, Protected]
+  rows:
+    - {run: cifar100-20/trgp, within: 1}
+
 not-run:
   columns: [Arguments of `run`, Seeds, Published]
   rows:
     - {run: cifar100-10/sgp}
     - {run: cifar100-20/gpm}
-    - {run: cifar100-20/trgp}
+    - {run: cifar100-20/trgp-sd}
     - {run: cifar100-20/sgp}
     - {run: miniimagenet-20/gpm}
     - {run: miniimagenet-20/gpm-sd}
