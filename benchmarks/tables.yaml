@@ -28,16 +28,16 @@ cifar100-10:
     - {run: cifar100-10/trgp-sd}
 
 cifar100-20:
-  columns: [Method, Seeds, ACC, BWT, Published, Against it, Epochs, Protected]
+  columns: [Method, Seeds, Validation, ACC, BWT, Published, Against it, Epochs, Protected]
   rows:
     - {run: cifar100-20/trgp, within: 1}
+    - {run: cifar100-20/trgp-sd}
 
 not-run:
   columns: [Arguments of `run`, Seeds, Published]
   rows:
     - {run: cifar100-10/sgp}
     - {run: cifar100-20/gpm}
-    - {run: cifar100-20/trgp-sd}
     - {run: cifar100-20/sgp}
     - {run: miniimagenet-20/gpm}
     - {run: miniimagenet-20/gpm-sd}
