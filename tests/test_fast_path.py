@@ -1,5 +1,7 @@
 """The input-side projection must equal the plain formula, or step aside."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from avalanche_sd import Projector, SpaceDecoupling
 from avalanche_sd.engine.enforcement.input_side import InputSide
-from helpers import onto, seeds
+from helpers import onto, relative_change, seeds
 
 
 def one_step(loss_of, *, bias=False, slack=0.3, rows=3, rank=12, device="cpu", dtype=torch.float64):
@@ -153,13 +155,48 @@ def test_it_steps_aside_where_the_formula_is_cheaper():
     assert not one_step(plain, rows=200)
 
 
-def test_it_steps_aside_where_autograd_would_round_the_product():
-    assert one_step(plain, dtype=torch.float32)
+@pytest.fixture(params=["bfloat16", "float16", "tf32"])
+def rounding(request, device):
+    """Gives a block in which products are rounded. The backward pass is inside it too."""
+    if request.param != "tf32":
+        yield torch.autocast(device.type, getattr(torch, request.param))
+        return
     torch.set_float32_matmul_precision("high")
-    try:
-        assert not one_step(plain, dtype=torch.float32)
-    finally:
-        torch.set_float32_matmul_precision("highest")
+    yield nullcontext()
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("nested", [False, True], ids=["", "nested"])
+@pytest.mark.parametrize("slack", [0.0, 0.3])
+@pytest.mark.parametrize("bias", [False, True])
+def test_its_products_are_exact_where_autograd_rounds(
+    rounding, bias, slack, nested, device, fast_steps
+):
+    layer = nn.Linear(40, 200, bias=bias).to(device)
+    old = torch.randn(12, 40, device=device)
+    # These are whole numbers, which every precision holds. The sums of their products are not.
+    inputs, deltas = (torch.randint(-99, 99, (30, n), device=device).float() for n in (40, 200))
+    soft = SpaceDecoupling(plasticity_epsilon=1, plasticity_zeta=slack, strength="constant")
+    projector = Projector(layer, threshold=1.0, decoupling=soft if slack else None)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1.0)
+    projector.remember([old])
+    projector.attach(optimizer)
+    before = torch.column_stack(list(layer.parameters())).detach().double()
+
+    rows, old = (nn.functional.pad(x.double(), (0, int(bias)), value=1) for x in (inputs, old))
+    gradient = deltas.double().T @ rows
+    with rounding:
+        loss = (layer(inputs) * deltas).sum()
+        if nested:  # this adds 1 to each entry of the gradient, out of the graph's sight
+            anchor = torch.zeros((), device=device, requires_grad=True)
+            total = lambda zero: zero + sum(each.sum() for each in layer.parameters())  # noqa: E731
+            loss, gradient = loss + checkpoint(total, anchor, use_reentrant=True), gradient + 1
+        projector.step(optimizer, loss)
+
+    assert fast_steps == [not nested]
+    step = before - torch.column_stack(list(layer.parameters())).detach().double()
+    expected = gradient - (1 - slack) * gradient @ onto(old.T)
+    assert relative_change(step, expected) < 2e-6
 
 
 def test_an_overwritten_input_is_still_an_error():

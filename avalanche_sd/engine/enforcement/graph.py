@@ -10,6 +10,7 @@ from torch import Tensor
 
 #: The nodes of ``F.linear``, with the name under which each saves its input.
 _SAVED_INPUT = {"MmBackward0": "self", "AddmmBackward0": "mat1"}
+_CAST = "ToCopyBackward0"
 
 
 class Product(NamedTuple):
@@ -49,6 +50,11 @@ def sole_products(loss: Tensor) -> list[Product]:
         if uses[transposed] != 1 or transposed.name() != "TBackward0":
             continue
         leaves = [transposed.next_functions[0][0], *bias]
+        # Autocast puts a cast between each parameter and the product.
+        leaves = [
+            leaf.next_functions[0][0] if uses[leaf] == 1 and leaf.name() == _CAST else leaf
+            for leaf in leaves
+        ]
         is_unscaled = not bias or node._saved_alpha == node._saved_beta == 1
         if is_unscaled and all(uses[leaf] == 1 and hasattr(leaf, "variable") for leaf in leaves):
             products.append(Product(node, [leaf.variable for leaf in leaves]))

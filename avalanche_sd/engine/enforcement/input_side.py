@@ -4,6 +4,9 @@ The weight's gradient is ``δᵀ X``, with ``X`` the input and ``δ`` the output
 constrained gradient is ``δᵀ constrain(X)``, which is cheaper when the batch has fewer rows than the
 weight. Autograd is given the constrained input in place of the one that it saved, and so computes
 the constrained gradient directly.
+
+Under autocast or TF32, autograd would round that product, and the error would lie in the protected
+directions too. Its result is then dropped, and the product is computed in the weight's precision.
 """
 
 from collections.abc import Callable
@@ -14,7 +17,7 @@ from torch import Tensor, nn
 
 from avalanche_sd.engine.enforcement.graph import Product
 from avalanche_sd.engine.enforcement.tensor_version import TensorVersion
-from avalanche_sd.maths.precision import rounds_products
+from avalanche_sd.maths.precision import exact_products, rounds_products
 from avalanche_sd.utils.distributed import is_distributed
 
 
@@ -23,10 +26,13 @@ class InputSide:
 
     def __init__(self, product: Product, constrain: Callable[[Tensor], Tensor]) -> None:
         self._parameters, self._has_bias = product.parameters, len(product.parameters) > 1
-        self._inputs = rows = product.inputs.detach()
+        self._inputs, weight = product.inputs.detach(), product.parameters[0]
+        self._is_rounded = self._inputs.dtype != weight.dtype or rounds_products(weight.device)
+        rows = self._inputs.to(weight.dtype)
         if self._has_bias:
             rows = nn.functional.pad(rows, (0, 1), value=1.0)
-        self._rows, self._constrained = rows, constrain(rows)
+        with exact_products(weight.device):
+            self._rows, self._constrained = rows, constrain(rows)
         self._deltas: Tensor | None = None
         self._versions: list[TensorVersion] = []
         self._is_due = True
@@ -50,7 +56,7 @@ class InputSide:
             not is_read
             and getattr(product.slot, "unpack_hook", None) is None  # which torch 2.9 does not show
             and weight.dtype in (torch.float32, torch.float64)
-            and not rounds_products(weight.device)
+            and product.inputs.device == weight.device  # the cast may also be a move
             and len(product.inputs) < len(weight)
         )
 
@@ -68,18 +74,25 @@ class InputSide:
             return True
         # Something else added to the gradient, such as a nested backward pass. Add back what the
         # constraint removed, to recover the raw gradient.
-        removed = self._deltas.T @ (self._rows - self._constrained)
+        with exact_products(self._rows.device):
+            removed = self._deltas.T @ (self._rows - self._constrained)
         for gradient, piece in zip(gradients, removed.split(self._inputs.shape[1], 1), strict=True):
             gradient.add_(piece.view_as(gradient))
         return False
 
     def _saved_inputs(self, _: None) -> Tensor:
-        return self._constrained[:, : self._inputs.shape[1]] if self._is_due else self._inputs
+        is_substituted = self._is_due and not self._is_rounded
+        return self._constrained[:, : self._inputs.shape[1]] if is_substituted else self._inputs
 
     def _on_backward(self, results: Any, deltas: Any) -> tuple[Tensor | None, ...]:
         # The node's inputs are (input, weight), or (bias, input, weight).
-        self._deltas = deltas[0]
-        if self._has_bias and deltas[0] is not None:
+        if deltas[0] is None:
+            return results
+        self._deltas = deltas[0].to(self._rows.dtype)
+        if self._is_rounded:
+            self._set_gradients(self._deltas)
+            return (*[None] * self._has_bias, results[-2], None)
+        if self._has_bias:
             results = (self._constrained[:, -1] @ deltas[0], *results[1:])
         self._versions = [
             TensorVersion(gradient)
@@ -87,3 +100,12 @@ class InputSide:
             if gradient is not None
         ]
         return results
+
+    def _set_gradients(self, deltas: Tensor) -> None:
+        """Put the exact products into ``.grad``. Autograd would take them only in its own dtype."""
+        with exact_products(deltas.device):
+            gradients = [deltas.T @ self._constrained[:, : self._inputs.shape[1]]]
+            gradients += [self._constrained[:, -1] @ deltas] if self._has_bias else []
+        self._versions = list(map(TensorVersion, gradients))
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
