@@ -14,6 +14,7 @@ from .plugins import AdNSPlugin as AdNSPlugin
 from .plugins import ClassIncrementalPlugin as ClassIncrementalPlugin
 from .plugins import DistributedPlugin as DistributedPlugin
 from .plugins import GPMPlugin as GPMPlugin
+from .plugins import MixedPrecision as MixedPrecision
 from .plugins import ProjectionPlugin as ProjectionPlugin
 from .plugins import SGPPlugin as SGPPlugin
 from .plugins import TRGPPlugin as TRGPPlugin

@@ -26,6 +26,7 @@ from avalanche_sd.metrics import AccuracyMatrix
 from avalanche_sd.plugins import other_state
 from avalanche_sd.plugins.backlog import DEFAULT_INTERVAL
 from avalanche_sd.plugins.class_incremental.plugin import ClassIncrementalPlugin, classifier_of
+from avalanche_sd.plugins.mixed_precision import MixedPrecision, precision_of
 from avalanche_sd.plugins.projection import ProjectionPlugin, plugin_of
 from avalanche_sd.streams.fingerprint import fingerprint
 from avalanche_sd.utils import atomic_files, training_state
@@ -200,6 +201,8 @@ def _settings(strategy: SupervisedTemplate) -> dict[str, str]:
     }
     if classifier := classifier_of(strategy):
         settings["classifier"] = classifier.settings.model_dump()
+    if precision := precision_of(strategy):
+        settings["precision"] = str(precision.dtype)
     return {key: json.dumps(value, default=_number) for key, value in settings.items()}
 
 
@@ -239,4 +242,4 @@ def _is_covered(plugin: Any) -> bool:
     """Return whether the checkpoint holds the plugin's state, or the plugin has none to keep."""
     kinds = ProjectionPlugin | ClassIncrementalPlugin | EvaluationPlugin | PeriodicEval | Clock
     is_ours = type(plugin).__module__.startswith("avalanche_sd.")
-    return is_ours or isinstance(plugin, kinds)
+    return (is_ours and not isinstance(plugin, MixedPrecision)) or isinstance(plugin, kinds)

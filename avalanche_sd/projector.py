@@ -236,10 +236,7 @@ class Projector:
         directions. A soft constraint must act only once, so it waits for the step, unless you
         promise with ``final`` that nothing will edit the gradients any more.
         """
-        hooks = self._protection.hooks
-        if optimizer not in hooks.optimizers:
-            optimizer = innermost(optimizer, self.model)
-        hooks.project_gradients(optimizer, final)
+        self._protection.hooks.project_gradients(self._attached(optimizer), final)
 
     @_outside_inference_mode
     def end_task(
@@ -461,6 +458,10 @@ class Projector:
         if optimizer in hooks.optimizers:  # a wrapper may edit the gradients
             hooks.expect_backward(optimizer, loss)
 
+    def applied_gradients(self, optimizer: Optimizer) -> list[Tensor]:
+        """Within a step, return its gradients without the parts that the update will lose."""
+        return self._protection.hooks.applied_gradients(self._attached(optimizer))
+
     def discard_rounding_residuals(self) -> None:
         """Drop the rounding error that steps carry over, which a resumed run would not have."""
         self._protection.hooks.discard_rounding_residuals()
@@ -490,6 +491,11 @@ class Projector:
                 self._extensions.end_step()
             finally:
                 self._extensions.abandon_step()
+
+    def _attached(self, optimizer: Optimizer) -> Optimizer:
+        """Return the optimizer that has the hooks, which may be inside this one."""
+        is_hooked = optimizer in self._protection.optimizers
+        return optimizer if is_hooked else innermost(optimizer, self.model)
 
     def _copy_inputs(self) -> None:
         if self._extensions.with_hook("penalty"):

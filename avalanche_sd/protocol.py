@@ -15,11 +15,13 @@ from avalanche.evaluation.metric_results import MetricValue
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+from torch.utils.hooks import RemovableHandle
 
 from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.errors import InputError, NumericalError
 from avalanche_sd.models.heads import head_prefixes
 from avalanche_sd.models.vit import PretrainedViT
+from avalanche_sd.plugins.clipping import clip_each_step
 from avalanche_sd.streams.batches import Batches
 from avalanche_sd.streams.conversion import evaluation_examples
 from avalanche_sd.streams.examples import Examples
@@ -44,7 +46,7 @@ class Score(NamedTuple):
 
 
 class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
-    """Schedules the learning rate, validates, restores the best weights and stops on divergence.
+    """Schedules the learning rate, clips, validates, keeps the best weights and stops divergence.
 
     Each task starts from the optimizer's own learning rates. A rate that is a tensor is changed in
     place.
@@ -54,7 +56,8 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
         **settings: ``schedule``: ``"constant"``, ``"cosine"``, ``"plateau"`` (with ``patience``,
             ``decay`` and ``min_lr``) or ``"steps"`` (with ``milestones`` and ``decay``).
             ``keep``: ``"last"`` or ``"best"``. ``later_lr``: the rate of the optimizer's first
-            group from the second task on.
+            group from the second task on. ``warmup``: the epochs at the start of each task in
+            which the rate rises from 0. ``clip``: the largest norm of the gradient.
     """
 
     #: If an extension trains a task a second time, the schedule starts again.
@@ -70,9 +73,15 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
                 "Pass validation=benchmark.valid_stream."
             )
         self._own_rates: list[float] = []
+        self._clipping: RemovableHandle | None = None
 
     def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        _set_rates(strategy, self._own_rates)  # in case the last task ended in an error
+        self._restore_optimizer(strategy)  # in case the last task ended in an error
+        if self._schedule.warmup > strategy.train_epochs > 0:
+            raise InputError(
+                f"warmup={self._schedule.warmup:g} is longer than a task's "
+                f"{strategy.train_epochs} epoch(s). Shorten it."
+            )
         if self._schedule.later_lr:
             _separate_first_rate(strategy)
         self._own_rates = [float(group["lr"]) for group in strategy.optimizer.param_groups]
@@ -90,14 +99,18 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
     def before_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self._recent_loss.zero_()
         self._checked_loss, self._checked_steps, self._recent_steps = 0.0, 0, 0
-        self._steps = strategy.train_epochs * len(strategy.dataloader)
+        self._length = len(strategy.dataloader), strategy.train_epochs
+        if self._schedule.clip and self._clipping is None:  # by now a projector has attached
+            self._clipping = clip_each_step(strategy, self._schedule.clip)
         # If this were done after the last epoch, the flag would stay set and skip the next task.
         if self._rate.is_spent:
             strategy.stop_training()
 
     def before_training_iteration(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        progress = strategy.clock.train_exp_iterations / self._steps
-        factor = self._rate.factor(progress, strategy.clock.train_exp_epochs)
+        clock = strategy.clock
+        factor = self._rate.factor(
+            clock.train_exp_iterations, clock.train_exp_epochs, *self._length
+        )
         _set_rates(strategy, [rate * factor for rate in self._rates])
 
     def after_training_iteration(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
@@ -136,7 +149,8 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
             values["validation/loss"] = loss
             if not math.isnan(accuracy):
                 values["validation/accuracy"] = accuracy
-            if self._rate.observe(loss) and self._schedule.keep == "best":
+            is_best = self._rate.observe(loss, strategy.clock.train_exp_epochs + 1)
+            if is_best and self._schedule.keep == "best":
                 self._best_weights = map_tensors(Tensor.clone, strategy.model.state_dict())
         for name, value in values.items():
             point = MetricValue(self, name, value, strategy.clock.train_iterations)
@@ -145,8 +159,8 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
     def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         if self._best_weights is not None:
             strategy.model.load_state_dict(self._best_weights)
-        _set_rates(strategy, self._own_rates)
-        self._best_weights, self._held_out, self._own_rates = None, None, []
+        self._restore_optimizer(strategy)
+        self._best_weights, self._held_out = None, None
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that the present task's epochs have changed, for resuming within it."""
@@ -156,6 +170,12 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
         """Go on from ``state_dict()``. The same task must have begun."""
         self._rate.progress = state["rate"]
         self._best_weights, self._limit = state["best"], state["limit"]
+
+    def _restore_optimizer(self, strategy: SupervisedTemplate) -> None:
+        _set_rates(strategy, self._own_rates)
+        if self._clipping is not None:
+            self._clipping.remove()
+        self._own_rates, self._clipping = [], None
 
     def _check_loss(self, strategy: SupervisedTemplate, is_whole_epoch: bool = False) -> None:
         """Add the recent losses to the epoch's, and raise if their mean shows divergence."""

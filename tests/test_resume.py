@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from avalanche.training.plugins.clock import Clock
+from torch.amp import GradScaler
 
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.config.method_configs import BASELINES
@@ -24,6 +26,7 @@ from avalanche_sd.experiments.running import progress
 from avalanche_sd.experiments.running.folder import RunFolder
 from avalanche_sd.experiments.running.locks import locked
 from avalanche_sd.methods import METHODS
+from avalanche_sd.plugins import mixed_precision
 from avalanche_sd.utils.lr_schedule import Rate
 from copies import truncate, write_cifar_pickles
 from helpers import curves_in, results_in
@@ -100,6 +103,29 @@ def test_projected_steps_resume_bit_for_bit_without_their_rounding(monkeypatch):
     interrupt(monkeypatch, 2, 3)
     assert main(command("gpm", "parts", "train.weight_decay=1e-4")) == 130
     assert main(command("gpm", "parts", "train.weight_decay=1e-4")) == 0
+    assert_same_run("whole", "parts")
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("gpm-sd", "precision=bfloat16 momentum=0.9 clip=0.5 warmup=1.5 schedule=cosine"),
+        ("trgp-sd", "precision=bfloat16 clip=0.5"),
+        ("adam-nscl-sd", "precision=float16 optimizer=adamw weight_decay=0.1"),
+        ("gpm", "precision=float16 warmup=2 schedule=plateau patience=1"),
+        ("ewc", "precision=float16"),
+    ],
+)
+def test_training_settings_resume_bit_for_bit(method, settings, monkeypatch):
+    # The scale starts too high and doubles every few steps, so a lost scaler would skip others.
+    scaler = partial(GradScaler, init_scale=2.0**24, growth_interval=4)
+    monkeypatch.setattr(mixed_precision, "GradScaler", scaler)
+    keys = [f"train.{setting}" for setting in settings.split()]
+    assert main(command(method, "whole", *keys)) == 0
+    for task, epoch in [(1, 2), (2, 1), (3, 3)]:
+        interrupt(monkeypatch, task, epoch)
+        assert main(command(method, "parts", *keys)) == 130
+    assert main(command(method, "parts", *keys)) == 0
     assert_same_run("whole", "parts")
 
 
@@ -211,8 +237,8 @@ def test_a_kill_between_any_two_changes_to_the_folder(monkeypatch):
     folders = sorted(Path().glob("killed-*"))
     assert len(folders) == 7
     for folder in folders:
-        for partial in folder.glob(".*.partial"):
-            truncate(partial)
+        for unfinished in folder.glob(".*.partial"):
+            truncate(unfinished)
         assert main(command("trgp-sd", folder, *more)) == 0
         assert_same_run("whole", folder)
 

@@ -6,6 +6,7 @@ the arguments of ``ProjectionPlugin``, and the fields of its class in ``avalanch
 
 from avalanche_sd.plugins.class_incremental.plugin import ClassIncrementalPlugin
 from avalanche_sd.plugins.distributed import DistributedPlugin
+from avalanche_sd.plugins.mixed_precision import MixedPrecision
 from avalanche_sd.plugins.projection import ProjectionPlugin
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "ClassIncrementalPlugin",
     "DistributedPlugin",
     "GPMPlugin",
+    "MixedPrecision",
     "ProjectionPlugin",
     "SGPPlugin",
     "TRGPPlugin",

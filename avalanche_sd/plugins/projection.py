@@ -14,6 +14,7 @@ from avalanche_sd.methods.decoupling import SpaceDecoupling
 from avalanche_sd.methods.registry import ExtensionChoice, MethodChoice
 from avalanche_sd.plugins import batch_tags, task_routing
 from avalanche_sd.plugins.backlog import Backlog, is_online
+from avalanche_sd.plugins.mixed_precision import precision_of
 from avalanche_sd.plugins.sorted_data import mix_if_needed
 from avalanche_sd.plugins.strategy_access import (
     StrategyRunner,
@@ -129,8 +130,10 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
         self._gradients_are_final = is_stock(
             strategy, "training_epoch", "optimizer_step"
         ) and not another_plugin_has(strategy, self, "before_update")
+        precision = precision_of(strategy)
         self._gradients_are_untouched = (
             self._gradients_are_final
+            and not (precision and precision.scales_loss)
             and is_stock(strategy, "backward")
             and not another_plugin_has(strategy, self, "after_backward")
         )

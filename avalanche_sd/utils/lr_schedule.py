@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from avalanche_sd.utils.settings import Count, Real, Settings
+from avalanche_sd.utils.settings import Count, NonNegative, Positive, Real, Settings
 
 LearningRate = Annotated[Real, Field(gt=0, le=1e30)]
 
 
 class Schedule(Settings):
-    """Settings for the learning rate schedule, and for which weights a task ends with."""
+    """Settings for the size of a task's steps, and for which weights the task ends with."""
 
     schedule: Literal["constant", "cosine", "plateau", "steps"] = "constant"
     #: Under ``steps``, the learning rate is multiplied by ``decay`` after each of these epochs.
@@ -26,6 +26,10 @@ class Schedule(Settings):
     keep: Literal["last", "best"] = "last"
     #: If set, the learning rate of the first parameter group from the second task on.
     later_lr: LearningRate | None = None
+    #: The epochs at the start of each task in which the learning rate rises from 0.
+    warmup: NonNegative = 0.0
+    #: The largest norm of the gradient, over all parameters.
+    clip: Positive | None = None
 
     @property
     def needs_validation(self) -> bool:
@@ -55,24 +59,28 @@ class Rate:
         """Whether the learning rate has decayed below ``min_lr``, so that the task should end."""
         return self._decayed < 1 and self._first * self._decayed < self._schedule.min_lr
 
-    def factor(self, progress: float, epochs: int) -> float:
-        """Return the factor by which to multiply the initial learning rate.
+    def factor(self, step: int, epochs: int, steps_per_epoch: int, most_epochs: int) -> float:
+        """Return the factor of the initial learning rate, after so many steps and whole epochs.
 
-        ``progress`` is the fraction of the task's steps done, and ``epochs`` counts finished
-        epochs.
+        These are the closed forms of PyTorch's ``LinearLR``, ``MultiStepLR`` and
+        ``CosineAnnealingLR``, so a resumed run needs only its clock.
         """
+        rising = round(self._schedule.warmup * steps_per_epoch)
+        if step < rising:
+            return (step + 1) / (rising + 1)
         if self._schedule.schedule == "steps":
             return self._schedule.decay ** sum(epochs >= at for at in self._schedule.milestones)
         if self._schedule.schedule == "cosine":
+            progress = (step - rising) / max(1, most_epochs * steps_per_epoch - rising)
             return (1 + math.cos(math.pi * progress)) / 2
         return self._decayed
 
-    def observe(self, loss: float) -> bool:
-        """Record an epoch's validation loss, and return whether it is the best so far."""
+    def observe(self, loss: float, epochs: int) -> bool:
+        """Record the validation loss after so many epochs, and return whether it is the best."""
         if loss < self._best_loss:
             self._best_loss, self._epochs_waited = loss, 0
             return True
-        self._epochs_waited += 1
+        self._epochs_waited += epochs > self._schedule.warmup
         if self._schedule.schedule == "plateau" and self._epochs_waited >= self._schedule.patience:
             self._decayed *= self._schedule.decay
             self._epochs_waited = 0

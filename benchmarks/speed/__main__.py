@@ -18,6 +18,9 @@ from benchmarks.speed.timing import Clock, Table
 VARIANTS = [str(Variant(name, sd)) for name in METHODS if name != "inflora" for sd in (False, True)]
 TABLES: dict[str, Callable[[Clock, argparse.Namespace], Table]] = {
     "step": lambda clock, given: steps.step(clock, given.networks, given.methods or VARIANTS),
+    "precision": lambda clock, given: steps.precision(
+        clock, given.networks, given.methods or ["gpm-sd", "trgp-sd"]
+    ),
     "operators": lambda clock, given: counting.operators(given.methods or VARIANTS),
     "epoch": lambda clock, given: steps.epoch(clock, given.methods or ["gpm-sd"]),
     "tasks": lambda clock, given: steps.tasks(clock, given.methods or ["gpm-sd", "trgp-sd"]),

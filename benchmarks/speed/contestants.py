@@ -10,7 +10,7 @@ from avalanche.training import Naive
 from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
-from avalanche_sd import ProjectionPlugin, Projector, SpaceDecoupling
+from avalanche_sd import MixedPrecision, ProjectionPlugin, Projector, SpaceDecoupling
 from avalanche_sd.experiments.checking.step_time import random_stream
 from avalanche_sd.streams import TensorBatches
 from avalanche_sd.streams.batches import Batches
@@ -25,8 +25,10 @@ Turn = Callable[[], Any]
 class Contest:
     """All contestants get the same network, weights, optimizer and images."""
 
-    def __init__(self, case: Case, method: str, device: torch.device) -> None:
-        self._case, self._method, self._device = case, method, device
+    def __init__(
+        self, case: Case, method: str, device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> None:
+        self._case, self._method, self._device, self._dtype = case, method, device, dtype
         self.experience = random_stream(case.shape, case.batch * case.steps, case.tasks)[-1]
 
     def naive(self) -> SupervisedTemplate:
@@ -92,12 +94,13 @@ class Contest:
 
     def _arguments(self) -> dict[str, Any]:
         model = self._model()
+        precision = [] if self._dtype == torch.float32 else [MixedPrecision(self._dtype)]
         return {
             "model": model,
             "optimizer": self._optimizer(model),
             "train_mb_size": self._case.batch,
             "device": self._device,
-            "plugins": [TensorBatches()],
+            "plugins": [TensorBatches(), *precision],
             "evaluator": None,
         }
 

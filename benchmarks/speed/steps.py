@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import torch
 from avalanche.logging import TensorboardLogger
 from avalanche.training.plugins import EvaluationPlugin
 
@@ -15,6 +16,7 @@ from benchmarks.speed.timing import Clock, Table, operations, spread
 
 #: Of a task of CIFAR-100.
 STEPS_IN_AN_EPOCH = 75
+PRECISIONS = "float32", "bfloat16"
 
 
 def step(clock: Clock, networks: Sequence[str], methods: Sequence[str]) -> Table:
@@ -37,6 +39,25 @@ def step(clock: Clock, networks: Sequence[str], methods: Sequence[str]) -> Table
                 *(spread(times["ours"] / times[other]) for other in ("naive", "bare", "textbook")),
                 f"{operations(turns['ours']) / operations(turns['naive']):.2f}",
             )
+
+
+def precision(clock: Clock, networks: Sequence[str], methods: Sequence[str]) -> Table:
+    yield "Network", "Method", "Precision", "Naive, ms", "Ours, ms", "× Naive"
+    for network in networks:
+        # A GPU works while the host goes on, which shows only over several steps.
+        steps = max(CASES[network].steps, 1 if clock.device.type == "cpu" else 20)
+        case = CASES[network]._replace(steps=steps)
+        for method in (name for name in methods if name.startswith(case.methods)):
+            turns = {}
+            for name in PRECISIONS:
+                contest = Contest(case, method, clock.device, getattr(torch, name))
+                turns[f"naive {name}"] = contest.epoch_of(contest.naive())
+                turns[f"ours {name}"] = contest.epoch_of(contest.ours())
+            times = clock.race(turns)
+            for name in PRECISIONS:
+                naive, ours = times[f"naive {name}"], times[f"ours {name}"]
+                medians = (f"{1000 * np.median(each) / steps:.3g}" for each in (naive, ours))
+                yield network, method, name, *medians, spread(ours / naive)
 
 
 def epoch(clock: Clock, methods: Sequence[str]) -> Table:

@@ -132,6 +132,18 @@ class StepHooks:
         plan.constrain_gradients(final)
         return plan
 
+    @torch.no_grad()
+    def applied_gradients(self, optimizer: Optimizer) -> list[Tensor]:
+        """Return the gradients of the running step, as far as they will move the weights.
+
+        SGD's update is linear in its gradients, even with momentum, so constraining the one
+        constrains the others. An adaptive optimizer uses all of a gradient.
+        """
+        is_linear = type(optimizer) is torch.optim.SGD
+        late = self._running.constrained_copies() if self._running and is_linear else {}
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        return [late.get(id(each), each.grad) for each in parameters if each.grad is not None]
+
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:

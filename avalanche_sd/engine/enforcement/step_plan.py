@@ -92,6 +92,16 @@ class StepPlan:
         for slot in slots:
             slot.constrained = list(map(TensorVersion, _gradients(slot))) if final else []
 
+    def constrained_copies(self) -> dict[int, Tensor]:
+        """Return the constrained gradients of the layers whose update is constrained instead.
+
+        They are keyed by the id of their parameter, and hold until ``after_update``.
+        """
+        chosen = _choose(self._by_update, _has_gradients)
+        parameters = [each for slot in _slots(chosen) for each in slot.parameters]
+        views = _constrained_views(chosen, whole=True) if chosen else []
+        return dict(zip(map(id, parameters), views, strict=True))
+
     def before_update(self) -> None:
         """Copy the values that the optimizer is about to change."""
         self._watched = _choose(
@@ -126,13 +136,17 @@ class StepPlan:
 
 def _constrain_gradients(chosen: _Chosen, whole: bool) -> None:
     if chosen:
-        gradients = [gradient for slot in _slots(chosen) for gradient in _gradients(slot)]
-        views = _views(chosen)
-        torch._foreach_copy_(views, gradients)
-        _constrain_buffers(chosen, whole)
-        torch._foreach_copy_(gradients, views)
+        torch._foreach_copy_(_all_gradients(chosen), _constrained_views(chosen, whole))
         for bucket in chosen:
             bucket.release()
+
+
+def _constrained_views(chosen: _Chosen, whole: bool) -> list[Tensor]:
+    """Constrain the gradients in the buckets' buffers, and return those."""
+    views = _views(chosen)
+    torch._foreach_copy_(views, _all_gradients(chosen))
+    _constrain_buffers(chosen, whole)
+    return views
 
 
 def _constrain_updates(chosen: _Chosen) -> None:
@@ -185,6 +199,10 @@ def _views(chosen: _Chosen) -> list[Tensor]:
 
 def _gradients(slot: Slot) -> list[Any]:
     return [parameter.grad for parameter in slot.parameters]
+
+
+def _all_gradients(chosen: _Chosen) -> list[Tensor]:
+    return [gradient for slot in _slots(chosen) for gradient in _gradients(slot)]
 
 
 def _trains(slot: Slot) -> bool:

@@ -15,6 +15,7 @@ from avalanche_sd.experiments.checking.guarantee import Precision
 from avalanche_sd.experiments.reports.formats import escape_markdown
 from avalanche_sd.experiments.running import machine
 from avalanche_sd.methods import METHODS
+from avalanche_sd.plugins.mixed_precision import computes_in
 from avalanche_sd.utils import atomic_files
 from avalanche_sd.utils.variant import Variant
 
@@ -24,13 +25,19 @@ PRECISIONS = {
     "TF32": Precision(tf32=True, autocast=False),
     "autocast": Precision(tf32=False, autocast=True),
     "both": Precision(tf32=True, autocast=True),
+    "bfloat16": Precision(tf32=True, autocast=True, plugin=torch.bfloat16),
+    "float16": Precision(tf32=True, autocast=True, plugin=torch.float16),
 }
 MOST_STEP_ERROR, MOST_DRIFT, MOST_FROM_CPU = 1e-5, 1e-4, 1e-2
+#: Under the plugin, the fast path's gradient is exact and the one in the formula is rounded.
+MOST_PLUGIN_ERROR = 1e-2
 _HEADING = "## avalanche-sd check"
 _COLUMNS = ["Method", *PRECISIONS, "Old outputs", "Against CPU", "Step, ms", "× Naive", "Result"]
 _LEGEND = (
-    "The four precisions give the largest relative error of a constrained step against its formula "
-    f"(at most {MOST_STEP_ERROR:g}), beyond what rounding the weights to float32 explains. "
+    "The six precisions give the largest relative error of a constrained step against its formula, "
+    "beyond what rounding the weights to float32 explains. The first four are in a plain loop (at "
+    f"most {MOST_STEP_ERROR:g}), and the last two in a strategy with MixedPrecision (at most "
+    f"{MOST_PLUGIN_ERROR:g}, as the formula's gradient is rounded). "
     "Old outputs is their change under any of those, where the "
     f"method promises none (at most {MOST_DRIFT:g}). Against CPU compares what the last task has "
     f"learned in float32 (at most {MOST_FROM_CPU:g}). Steps are timed on the reduced ResNet-18 "
@@ -70,11 +77,19 @@ def check(device_name: str | None, methods: Sequence[str], out: Path | None) -> 
 
 
 def _measure(variant: Variant, device: torch.device, naive_seconds: dict[bool, float]) -> list[str]:
-    outcomes = {name: guarantee.trial(variant, device, each) for name, each in PRECISIONS.items()}
+    outcomes = {
+        name: guarantee.trial(variant, device, each)
+        for name, each in PRECISIONS.items()
+        if each.plugin is None or computes_in(device, each.plugin)
+    }
     reference = guarantee.trial(variant, torch.device("cpu"), PRECISIONS["float32"])
     drifts = [outcome.drift for outcome in outcomes.values() if outcome.drift is not None]
     errors = {name: outcome.step_error for name, outcome in outcomes.items()}
-    figures = {name: (each, MOST_STEP_ERROR) for name, each in errors.items() if each is not None}
+    figures = {
+        name: (error, MOST_PLUGIN_ERROR if PRECISIONS[name].plugin else MOST_STEP_ERROR)
+        for name, error in errors.items()
+        if error is not None
+    }
     if drifts:
         figures["Old outputs"] = float(torch.tensor(drifts).max()), MOST_DRIFT
     from_cpu = guarantee.relative_difference(outcomes["float32"].learned, reference.learned)

@@ -2,20 +2,28 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from avalanche.benchmarks import benchmark_from_datasets
+from avalanche.benchmarks.scenarios.task_aware import with_task_labels
+from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
+from avalanche.benchmarks.utils.data_attribute import TaskLabels
+from avalanche.core import SupervisedPlugin
+from avalanche.training import Naive
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
-from avalanche_sd.engine.layers import Layer, find_layers
-from avalanche_sd.maths.linalg import to_cpu_float64
+from avalanche_sd.experiments.checking.step_check import StepCheck
 from avalanche_sd.maths.precision import without_tf32
 from avalanche_sd.methods import METHODS, GPMMethod
 from avalanche_sd.methods.decoupling import SpaceDecoupling
+from avalanche_sd.plugins import MixedPrecision, ProjectionPlugin
 from avalanche_sd.projector import Projector
 from avalanche_sd.utils.variant import Variant
 
-TASKS, STEPS = 3, 5
+TASKS, EXAMPLES, STEPS = 3, 4, 5
 #: The methods whose old outputs stay as they are, if SD is off and the threshold is 1.
 _EXACT = ("gpm", "trgp", "inflora")
 _Batch = tuple[Tensor, Tensor]
@@ -24,6 +32,8 @@ _Batch = tuple[Tensor, Tensor]
 class Precision(NamedTuple):
     tf32: bool
     autocast: bool
+    #: If set, a strategy trains with ``MixedPrecision`` of this type, in place of a plain loop.
+    plugin: torch.dtype | None = None
 
 
 class Outcome(NamedTuple):
@@ -66,22 +76,32 @@ def trial(variant: Variant, device: torch.device, precision: Precision) -> Outco
     torch.default_generator.manual_seed(0)
     model, is_exact = _Network().to(device), variant.name in _EXACT and not variant.decoupled
     tasks = [
-        (torch.randn(4, 16, 7, 7).to(device), torch.arange(4).to(device)) for _ in range(TASKS)
+        (torch.randn(EXAMPLES, 16, 7, 7).to(device), torch.arange(EXAMPLES).to(device))
+        for _ in range(TASKS)
     ]
     settings = settings_of(variant)
     if is_exact:
         settings["threshold"] = 1.0
-    projector = Projector(model, variant.name, **settings)
+    plugin = ProjectionPlugin(variant.name, **settings)
+    projector, plugin.projector.model = plugin.projector, model
     optimizer = (torch.optim.Adam if uses_adam(variant) else torch.optim.SGD)(
         model.parameters(), 0.01
     )
-    steps = _StepCheck(projector, optimizer)
-    projector.attach(optimizer)
+    steps = StepCheck(projector, optimizer)
+    if precision.plugin is None:
+        learn = partial(_learn, projector, optimizer, steps, precision.autocast)
+    else:
+        plugins = [MixedPrecision(precision.plugin), _Checking(steps), plugin]
+        arguments = {"train_mb_size": EXAMPLES, "train_epochs": STEPS, "evaluator": None}
+        strategy = _Strategy(
+            model=model, optimizer=optimizer, device=device, plugins=plugins, **arguments
+        )
+        learn = partial(strategy.learn)
     remembered = []
     for task, batch in enumerate(tasks):
         start = _predict(projector, batch, task)
         with _tf32(precision.tf32):
-            _learn(projector, optimizer, steps, batch, task, precision.autocast)
+            learn(batch, task)
         remembered.append(_predict(projector, batch, task))
     drift = max(
         relative_difference(_predict(projector, batch, task), remembered[task])
@@ -102,16 +122,17 @@ def relative_difference(value: Tensor, reference: Tensor) -> float:
 def _learn(
     projector: Projector,
     optimizer: torch.optim.Optimizer,
-    steps: "_StepCheck",
+    steps: StepCheck,
+    autocast: bool,
     batch: _Batch,
     task: int,
-    autocast: bool,
 ) -> None:
     model, (inputs, labels) = projector.model.train(), batch
 
     def forward(batch: _Batch) -> Tensor:
         return model(batch[0], task)
 
+    projector.attach(optimizer)
     projector.begin_task([batch], forward=forward)
     for _ in range(STEPS):
         optimizer.zero_grad()
@@ -121,45 +142,35 @@ def _learn(
                 output = forward(batch)
             loss = nn.functional.cross_entropy(output, labels)
             loss = loss + projector.penalty(batch, output, forward=forward)
+        steps.before_backward(loss)
         loss.backward()
-        steps.take()
+        optimizer.step()
+        steps.after_step()
     projector.end_task([batch], forward=forward)
     projector.remember([batch], forward=forward)
 
 
-class _StepCheck:
-    """Takes the optimizer's steps. It must be built before the projector attaches."""
+class _Strategy(Naive):
+    def learn(self, batch: _Batch, task: int) -> None:
+        inputs, labels = (each.cpu() for each in batch)
+        attributes = [DataAttribute(labels.tolist(), "targets"), TaskLabels([task] * len(labels))]
+        data = AvalancheDataset(TensorDataset(inputs, labels), data_attributes=attributes)
+        self.train(with_task_labels(benchmark_from_datasets(train=[data])).train_stream[0])
 
-    def __init__(self, projector: Projector, optimizer: torch.optim.Optimizer) -> None:
-        self._projector, self._optimizer = projector, optimizer
-        self._layers = find_layers(projector.model)
-        self._unconstrained: dict[str, Tensor] = {}
-        self.errors: list[float] = []
-        optimizer.register_step_post_hook(lambda *_: self._unconstrained.update(self._values()))
-
-    def take(self) -> None:
-        before, rate = self._values(), self._optimizer.param_groups[0]["lr"]
-        moving = {
-            name: _matrix(layer, [parameter.grad for parameter in layer.parameters])
-            for name in self._projector.constraints()
-            if (layer := self._layers[name]).weight.grad is not None
-        }
-        self._optimizer.step()
-        after, is_sgd = self._values(), isinstance(self._optimizer, torch.optim.SGD)
-        for name, gradient in moving.items():
-            (constraint,) = self._projector.constraints()[name]
-            raw = -rate * gradient if is_sgd else self._unconstrained[name] - before[name]
-            removed = raw @ constraint.basis * constraint.strengths @ constraint.basis.T
-            error = (after[name] - before[name] - constraint.gain * (raw - removed)).norm()
-            rounding = torch.finfo(torch.float32).eps * before[name].norm()
-            self.errors.append(float((error - rounding).clamp(min=0) / raw.norm()))
-
-    def _values(self) -> dict[str, Tensor]:
-        return {name: _matrix(layer, layer.parameters) for name, layer in self._layers.items()}
+    def forward(self) -> Tensor:
+        return self.model(self.mb_x, int(self.mb_task_id[0]))
 
 
-def _matrix(layer: Layer, tensors: list[Any]) -> Tensor:
-    return to_cpu_float64(layer.join(tensors))[0]
+class _Checking(SupervisedPlugin):
+    def __init__(self, steps: StepCheck) -> None:
+        super().__init__()
+        self._steps = steps
+
+    def before_backward(self, strategy: Naive, **kwargs: Any) -> None:
+        self._steps.before_backward(strategy.loss)
+
+    def after_update(self, strategy: Naive, **kwargs: Any) -> None:
+        self._steps.after_step()
 
 
 @torch.no_grad()

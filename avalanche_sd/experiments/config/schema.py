@@ -143,13 +143,16 @@ class ViTConfig(ModelConfig):
 
 class TrainConfig(Schedule):
     epochs: Annotated[Integer, Field(ge=0)]
-    optimizer: Literal["sgd", "adam"] = "sgd"
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    momentum: Annotated[Real, Field(ge=0, lt=1)] = 0.0
     lr: LearningRate
     head_lr: LearningRate | None = None
     norm_lr: LearningRate | None = None
     weight_decay: NonNegative = 0.0
     batch_size: Count = 64
     eval_batch_size: Count = 64
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    compile: bool = False
 
 
 def _benchmarks() -> dict[str, type[Settings]]:
@@ -249,6 +252,7 @@ class Config(Settings):
                         f"{key}: should be at least 2, for {self.model.name}'s BatchNorm."
                     )
         _check_scenario(self)
+        _check_training(self.train)
         tasks = self.benchmark.first_tasks or getattr(self.benchmark, "tasks", 0)
         if self.method.name == "cumulative" and self.train.batch_size < tasks:
             raise InputError(
@@ -256,6 +260,18 @@ class Config(Settings):
                 f"least {tasks}."
             )
         return self
+
+
+def _check_training(train: TrainConfig) -> None:
+    if train.momentum and train.optimizer != "sgd":
+        raise InputError(
+            f"train.momentum: only sgd takes it, and {train.optimizer} has moments of its own. "
+            "Set it to 0, or set train.optimizer=sgd."
+        )
+    if train.warmup > train.epochs > 0:
+        raise InputError(
+            f"train.warmup: should be at most train.epochs, {train.epochs} (got {train.warmup:g})."
+        )
 
 
 def _check_scenario(config: Config) -> None:

@@ -37,13 +37,14 @@ from avalanche_sd.experiments.config.schema import (
 from avalanche_sd.experiments.config.user_methods import build_extension, build_method
 from avalanche_sd.experiments.running import online, torchrun
 from avalanche_sd.experiments.running.baselines import build_baseline
+from avalanche_sd.experiments.running.compiling import Compilation
 from avalanche_sd.experiments.running.seeding import seed_all
 from avalanche_sd.methods import Method
 from avalanche_sd.methods.registry import make_method
 from avalanche_sd.models import MLP, AlexNet, PreActResNet18, ReducedResNet18
 from avalanche_sd.models.heads import MultiHeadNetwork, head_prefixes
 from avalanche_sd.models.vit import PretrainedViT
-from avalanche_sd.plugins import DistributedPlugin, ProjectionPlugin
+from avalanche_sd.plugins import DistributedPlugin, MixedPrecision, ProjectionPlugin
 from avalanche_sd.protocol import TrainingProtocol, parameter_groups
 from avalanche_sd.streams.classic import CIFAR, IMAGENET
 from avalanche_sd.streams.fingerprint import fingerprint
@@ -121,8 +122,10 @@ def build_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
     groups: Any = parameter_groups(model, head_lr=train.head_lr, norm_lr=train.norm_lr)
     if isinstance(config.model, Imported) and not (train.head_lr or train.norm_lr):
         groups = model.parameters()  # with several groups, Avalanche may not place a new head
-    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[train.optimizer]
-    return kind(groups, lr=train.lr, weight_decay=train.weight_decay)
+    if train.optimizer == "sgd":
+        return torch.optim.SGD(groups, train.lr, train.momentum, weight_decay=train.weight_decay)
+    kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[train.optimizer]
+    return kind(groups, train.lr, weight_decay=train.weight_decay)
 
 
 def build_strategy(
@@ -181,7 +184,10 @@ def build_plugins(config: Config, benchmark: CLScenario) -> list[Any]:
     schedule = {key: getattr(config.train, key) for key in Schedule.model_fields}
     validation = None if online.pieces_of(benchmark) else benchmark.streams.get("valid")
     protocol = TrainingProtocol(validation, **schedule)
-    return [DistributedPlugin(), streams.TensorBatches(), protocol]
+    plugins = [DistributedPlugin(), streams.TensorBatches(), protocol]
+    if config.train.precision != "float32":
+        plugins.append(MixedPrecision(getattr(torch, config.train.precision)))
+    return [Compilation(), *plugins] if config.train.compile else plugins
 
 
 def try_out(strategy: SupervisedTemplate, benchmark: CLScenario) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from avalanche.core import SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
 
+from avalanche_sd.plugins.mixed_precision import precision_of
 from avalanche_sd.plugins.projection import plugin_of
 from avalanche_sd.protocol import TrainingProtocol
 from avalanche_sd.utils import training_state
@@ -73,6 +74,7 @@ class EpochCheckpoints(SupervisedPlugin):
 
 
 def _state(strategy: SupervisedTemplate) -> EpochState:
+    precision = precision_of(strategy)
     return {
         "model": strategy.model.state_dict(),
         "optimizer": training_state.optimizer_state(strategy.optimizer, strategy.model),
@@ -81,6 +83,7 @@ def _state(strategy: SupervisedTemplate) -> EpochState:
         ),
         "clock": dict(vars(strategy.clock)),
         "protocol": _protocol(strategy).state_dict(),
+        "precision": precision.state_dict() if precision else None,
     }
 
 
@@ -92,6 +95,8 @@ def _restore(strategy: SupervisedTemplate, state: EpochState) -> None:
     )
     vars(strategy.clock).update(state["clock"])
     _protocol(strategy).load_state_dict(state["protocol"])
+    if precision := precision_of(strategy):
+        precision.load_state_dict(state["precision"])
 
 
 def _protocol(strategy: SupervisedTemplate) -> TrainingProtocol:

@@ -80,6 +80,7 @@ def _check_settings(config: Config) -> None:
     train, name = config.train, config.method.name
     remedies = {
         "train.schedule=constant": train.schedule != "constant",
+        "train.warmup=0": train.warmup > 0,
         "train.keep=last": train.keep != "last",
         "train.later_lr=null": train.later_lr is not None,
     }

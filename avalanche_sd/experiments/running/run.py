@@ -156,6 +156,7 @@ class Run:
                 "state": setup.classifier.state_dict(),
             },
             "baseline": setup.baseline.state_dict() if setup.baseline else None,
+            "precision": setup.precision.state_dict() if setup.precision else None,
             "steps": self._strategy.clock.train_iterations,
             "accuracy_matrix": setup.accuracy.result(),
             "record": self._record,
@@ -220,6 +221,8 @@ class Run:
         if setup.classifier:  # last, since LwF's copy of the model must give the head's logits
             setup.classifier.load_state_dict(checkpoint["classifier"]["state"])
             setup.classifier.bind(strategy)
+        if setup.precision:
+            setup.precision.load_state_dict(checkpoint["precision"])
         strategy.clock.train_iterations = checkpoint["steps"]
         strategy.clock.train_exp_counter = done
         setup.accuracy.restore(checkpoint["accuracy_matrix"])

@@ -14,8 +14,10 @@ from avalanche_sd.experiments.config.schema import Config, Facts
 from avalanche_sd.experiments.running import catalog, classifying, online, sizing, torchrun
 from avalanche_sd.experiments.running.baselines import baseline_of
 from avalanche_sd.experiments.running.calibration import Calibration
+from avalanche_sd.experiments.running.compiling import check_compiler
 from avalanche_sd.metrics import AccuracyMatrix, SubspaceDimensions, TaskOverlap, TrustRegions
 from avalanche_sd.models import AlexNet
+from avalanche_sd.plugins.mixed_precision import precision_of
 from avalanche_sd.plugins.projection import plugin_of
 from avalanche_sd.streams.conversion import examples_of
 from avalanche_sd.utils.distributed import Peers
@@ -67,6 +69,11 @@ class Setup:
         if config.benchmark.facts is None or isinstance(config.model, Imported):
             catalog.try_out(self.strategy, self.benchmark)
         self.strategy.plugins[:0] = catalog.build_plugins(config, self.benchmark)
+        self.precision = precision_of(self.strategy)
+        if self.precision is not None:
+            self.precision.check(self.strategy)
+        if config.train.compile and trains:
+            check_compiler(device)
         self.scenario = classifying.scenario_in(config, self.benchmark)
         self.classifier = classifying.add_classifier(config, self.scenario, self.strategy)
         model = unwrapped(self.strategy.model)
