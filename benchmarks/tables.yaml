@@ -62,6 +62,9 @@ ablation:
     - run: >-
         cifar100-10-short/gpm-sd train.epochs=16
         method.decoupling.split=false method.decoupling.plasticity_epsilon=0.972
+    - run: >-
+        cifar100-10-short/gpm train.epochs=16
+        method.name=examples/gpm_sd_lab.py:LabGPMSD method.plain=conv1
 
 best-short:
   columns: [Arguments of `run`, Seeds, Validation, ACC, BWT, Gain]

@@ -67,6 +67,7 @@ def test_the_examples_of_the_python_interface(run, capsys):
     run(plain_loop)
     assert capsys.readouterr().out.endswith("[True, True, True]\n")
     assert run(with_metrics)["accuracy"].acc > 90
+    assert run(block("docs/avalanche.md", "MixedPrecision("))["strategy"].projector.tasks == 2
     assert [run(resuming)["done"] for _ in range(2)] == [0, 3]
 
 

@@ -43,7 +43,7 @@ def _hardware(plan: Plan) -> str:
 
 
 def _reading(stored: dict[str, Any]) -> Reading:
-    return Reading(*(stored[field] for field in Reading._fields))
+    return Reading(**{key: value for key, value in stored.items() if key != "dimensions"})
 
 
 def _readings(readings: dict[Reading, list[list[float]]]) -> str:

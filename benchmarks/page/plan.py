@@ -10,6 +10,7 @@ from typing import Any
 from avalanche_sd.errors import InputError, abridge
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.schema import Config
+from avalanche_sd.experiments.config.user_methods import resolve_config
 from avalanche_sd.experiments.reports.groups import Group, settings_of
 from avalanche_sd.experiments.reports.result import Result, title_of
 from avalanche_sd.experiments.running.folder import read_results
@@ -26,7 +27,7 @@ class Row(Settings):
     @cached_property
     def config(self) -> Config:
         preset, *overrides = self.run.split()
-        return Config(**documents.load(preset, overrides))
+        return resolve_config(documents.load(preset, overrides))
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -39,7 +40,7 @@ class Row(Settings):
     @property
     def stem(self) -> str:
         """How its files begin: the preset, and the overrides without their sections."""
-        return re.sub(r" ([\w-]+\.)*(?=\w+=)", ",", self.run)
+        return re.sub(r" ([\w-]+\.)*(?=\w+=)", ",", re.sub(r"=\S+:", "=", self.run))
 
 
 class Table(Settings):

@@ -39,9 +39,9 @@ FIGURES = {
 
 
 def published_for(group: Group) -> Published | None:
-    """Return the published figure, if the group ran exactly that preset on the whole data set."""
+    """Return the published figure, if the group ran that preset on the whole data set."""
     for preset, figure in FIGURES.items():
-        if preset.endswith(f"/{group.method}") and group.settings == _settings(preset):
+        if preset.endswith(f"/{group.method}") and _protocol(group.settings) == _settings(preset):
             whole = 100_000 if preset.startswith("pmnist") else 10_000
             return figure if all(each.test_examples == whole for each in group.results) else None
     return None
@@ -49,4 +49,9 @@ def published_for(group: Group) -> Published | None:
 
 @cache
 def _settings(preset: str) -> dict[str, Any]:
-    return settings_of(documents.load(preset))
+    return _protocol(settings_of(documents.load(preset)))
+
+
+def _protocol(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings without those that change only the speed and the rounding."""
+    return settings | dict.fromkeys(["train.precision", "train.compile"])
