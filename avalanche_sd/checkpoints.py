@@ -11,9 +11,7 @@ from collections.abc import Iterable, Sized
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
-import torch
 from avalanche.models import DynamicModule
 from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.plugins.clock import Clock
@@ -26,9 +24,10 @@ from avalanche_sd.metrics import AccuracyMatrix
 from avalanche_sd.plugins import other_state
 from avalanche_sd.plugins.backlog import DEFAULT_INTERVAL
 from avalanche_sd.plugins.class_incremental.plugin import ClassIncrementalPlugin, classifier_of
+from avalanche_sd.plugins.data_record import DataRecord, recorded
 from avalanche_sd.plugins.mixed_precision import MixedPrecision, precision_of
 from avalanche_sd.plugins.projection import ProjectionPlugin, plugin_of
-from avalanche_sd.streams.fingerprint import fingerprint
+from avalanche_sd.projector import settings_of
 from avalanche_sd.utils import atomic_files, training_state
 from avalanche_sd.utils.eval_mode import evaluating
 from avalanche_sd.utils.module_tree import unwrapped
@@ -37,8 +36,6 @@ __all__ = ["load_checkpoint", "save_checkpoint"]
 
 FORMAT = 1
 Location = str | os.PathLike[str]
-#: The stream that ``load_checkpoint`` was last given for each strategy.
-_streams: WeakKeyDictionary[SupervisedTemplate, Any] = WeakKeyDictionary()
 
 
 def save_checkpoint(strategy: SupervisedTemplate, path: Location) -> None:
@@ -52,6 +49,8 @@ def save_checkpoint(strategy: SupervisedTemplate, path: Location) -> None:
             "The projector has yet to remember the last experiences, and a checkpoint holds no "
             "examples. Save right after the bases are rebuilt."
         )
+    if plugin is not None and plugin.core.lifecycle.phases:
+        raise InputError("A task is still open. Save after train has returned without an error.")
     if classifier is not None and classifier.has_backlog:
         raise InputError(
             "The class statistics have yet to take in the last experiences, and a checkpoint holds "
@@ -65,7 +64,7 @@ def save_checkpoint(strategy: SupervisedTemplate, path: Location) -> None:
         "classifier": classifier.state_dict() if classifier else None,
         "others": _states_of_others(strategy),
         "settings": _settings(strategy),
-        "data": _fingerprint(_streams.get(strategy), strategy.clock.train_exp_counter),
+        "experiences": _record_of(strategy).fingerprints,
         "clock": dict(vars(strategy.clock)),
         "generators": training_state.generator_states(strategy.device),
         "accuracy": [matrix.result() for matrix in _matrices(strategy)],
@@ -81,7 +80,7 @@ def load_checkpoint(strategy: SupervisedTemplate, path: Location, stream: Iterab
     ``stream`` is the training stream, by which heads are grown again. Returns how many of its
     experiences are done: 0 if there is no such file yet.
     """
-    _streams[strategy] = stream
+    record = _record_of(strategy)
     if not Path(path).exists():
         return 0
     state = atomic_files.load(Path(path), FORMAT, "Load another copy, or choose another path.")
@@ -91,7 +90,8 @@ def load_checkpoint(strategy: SupervisedTemplate, path: Location, stream: Iterab
         if (plugin is None) != (state["projector"] is None):
             raise ValueError("only one of the two has a projector")
         classifier = _classifier_for(strategy, state.get("classifier"))
-        _check_same_experiment(strategy, state, _fingerprint(stream, done))
+        _check_same_experiment(strategy, state, stream, done)
+        record.fingerprints = dict(state.get("experiences", {}))
         experiences = iter(stream)
         grow_heads(strategy, islice(experiences, done))
         _grow_as_evaluation_did(strategy, experiences, state["model"])
@@ -190,14 +190,17 @@ def _states_of_others(strategy: SupervisedTemplate) -> dict[str, Any]:
 def _settings(strategy: SupervisedTemplate) -> dict[str, str]:
     """Return the settings that a resumed run must share with the saved one, as text."""
     plugin, optimizer = plugin_of(strategy), strategy.optimizer
-    speed_only = ("foreach", "fused", "capturable")
     settings = {
         "optimizer": type(optimizer).__name__,
-        **{key: value for key, value in optimizer.defaults.items() if key not in speed_only},
+        **{
+            key: value
+            for key, value in optimizer.defaults.items()
+            if key not in training_state.SPEED_ONLY
+        },
         "train_mb_size": strategy.train_mb_size,
         "train_epochs": strategy.train_epochs,
         "plugins": list(_others(strategy))[1:],
-        **(plugin.projector.settings() if plugin else {}),
+        **(settings_of(plugin.projector) if plugin else {}),
     }
     if classifier := classifier_of(strategy):
         settings["classifier"] = classifier.settings.model_dump()
@@ -210,16 +213,17 @@ def _number(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 
-def _fingerprint(stream: Any, done: int) -> str | None:
-    """Return that of the trained experiences, if the stream can be read without using it up."""
-    if not isinstance(stream, Sized):
-        return None
-    with torch.random.fork_rng(devices=[]):
-        return fingerprint(islice(stream, done))  # type: ignore[call-overload]
+def _record_of(strategy: SupervisedTemplate) -> DataRecord:
+    """Return the record of the strategy's data. One without our plugin begins it only now."""
+    if plugin := plugin_of(strategy):
+        return plugin.data_record
+    if not any(isinstance(each, DataRecord) for each in strategy.plugins):
+        strategy.plugins = [DataRecord(), *strategy.plugins]
+    return next(each for each in strategy.plugins if isinstance(each, DataRecord))
 
 
 def _check_same_experiment(
-    strategy: SupervisedTemplate, state: dict[str, Any], data: str | None
+    strategy: SupervisedTemplate, state: dict[str, Any], stream: Any, done: int
 ) -> None:
     """Compare what the checkpoint has recorded. Older ones have no such record."""
     saved, now = state.get("settings", {}), _settings(strategy)
@@ -228,8 +232,12 @@ def _check_same_experiment(
         for key, value in saved.items()
         if now.get(key, value) != value
     ]
-    if data and state.get("data") not in (None, data):
-        changes.append("the stream has other data")
+    if isinstance(stream, Sized):  # any other would be used up
+        trained = list(islice(iter(stream), done))  # type: ignore[call-overload]
+        parts = [(trained[n : n + 1], digest) for n, digest in state.get("experiences", {}).items()]
+        parts += [(trained, state["data"])] if state.get("data") else []  # as it was once stored
+        if any(recorded(experiences) != digest for experiences, digest in parts):
+            changes.append("the stream has other data")
     if changes:
         raise ValueError(f"{abridge(changes)}.")
 

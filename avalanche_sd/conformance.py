@@ -20,7 +20,7 @@ from avalanche_sd.methods.registry import (
     make_extensions,
     make_method,
 )
-from avalanche_sd.projector import Projector
+from avalanche_sd.projector import Projector, core_of
 from avalanche_sd.utils.nested import map_tensors
 
 _TASKS = 3
@@ -149,7 +149,7 @@ def _learn(projector: Projector, label: int, batches: list[_Batch]) -> None:
     before = {name: layer.join(layer.parameters).detach().clone() for name, layer in layers.items()}
     projector.begin_task(batches, **calls)
     train()
-    for name, (constraint,) in projector.constraints().items():
+    for name, (constraint,) in core_of(projector).protection.constraints.items():
         change = layers[name].join(layers[name].parameters).detach() - before[name]
         _require(
             float((change @ constraint.hard_part().basis).norm()) < 1e-9,

@@ -8,8 +8,9 @@ from torch import nn
 from transformers import TrainerCallback
 
 from avalanche_sd.engine.enforcement.hooks import LocalHook
+from avalanche_sd.engine.installed import Scope
 from avalanche_sd.errors import InputError, abridge
-from avalanche_sd.projector import Projector
+from avalanche_sd.projector import Projector, core_of
 from avalanche_sd.utils.module_tree import unwrapped
 
 __all__ = ["ProjectionCallback"]
@@ -26,14 +27,14 @@ class ProjectionCallback(TrainerCallback):
     """
 
     def __init__(self, projector: Projector) -> None:
-        self.projector = projector
+        self.projector, self._core = projector, core_of(projector)
         self._hooks = ExitStack()
         #: How often the Trainer counts a loss that the model has divided by the batch's total.
         self._repeats = 1
         self._is_in_penalty = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        projector, model, extensions = self.projector, kwargs["model"], self.projector.extensions
+        projector, model, extensions = self.projector, kwargs["model"], self._core.extensions
         self._hooks.close()  # in case the last training ended in an error
         if args.n_gpu > 1:
             raise InputError(
@@ -54,9 +55,8 @@ class ProjectionCallback(TrainerCallback):
         self._hooks.enter_context(projector.task(label))
         if extensions.with_hook("penalty"):
             hook = LocalHook(self._add_penalty)
-            self._hooks.enter_context(
-                unwrapped(model).register_forward_hook(hook, with_kwargs=True)
-            )
+            handle = unwrapped(model).register_forward_hook(hook, with_kwargs=True)
+            self._core.installed.hooks(Scope.ATTACHMENT, [handle])
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._hooks.close()
@@ -74,7 +74,7 @@ class ProjectionCallback(TrainerCallback):
                 f"this projector has {tasks}. Save projector.state_dict() after each remember, and "
                 "load it before resuming."
             )
-        names = self.projector.extensions.with_hook("begin_task")
+        names = self._core.extensions.with_hook("begin_task")
         if state.global_step and tasks and names:
             raise InputError(
                 f"{abridge(names)} prepares each task from the weights at its start, which the "
@@ -88,7 +88,7 @@ class ProjectionCallback(TrainerCallback):
         if self._is_in_penalty or not model.training:
             return
         if not has_loss:  # the step itself adds those penalties that need no batch
-            if names := self.projector.extensions.needing("penalty"):
+            if names := self._core.extensions.needing("penalty"):
                 raise InputError(
                     f"{abridge(names)} adds to the loss that the model returns, but it returns "
                     "none. Train without label_smoothing_factor and compute_loss_func."

@@ -276,7 +276,7 @@ def _uploaded(dataset: Any, device: torch.device) -> Any:
 
 def _mixed_order(count: int) -> Tensor:
     """Return a fixed shuffle. Avalanche sorts by class, which ruins batch statistics."""
-    return torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def _hits(output: Any, targets: Tensor) -> Tensor | float:

@@ -53,9 +53,7 @@ class Projecting:
         self.projector = plugin.projector
         self.projector.model = kwargs["model"]
         # A method that needs task labels refuses a class-incremental stream.
-        self.class_incremental = (
-            class_incremental and not self.projector.extensions.needs_task_labels
-        )
+        self.class_incremental = class_incremental and not plugin.core.extensions.needs_task_labels
         self._choice = AutomaticChoice()
 
     def check_model_and_optimizer(self, **kwargs: Any) -> None:

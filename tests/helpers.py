@@ -89,6 +89,20 @@ def assert_equal_weights(first, second):
     torch.testing.assert_close(weights(first), weights(second), atol=0, rtol=0)
 
 
+def traces(model, optimizer=None):
+    """The names of all attributes and parameters, and the number of hooks of each kind."""
+
+    def of(owner):
+        own = vars(owner).items()
+        return {key: len(value) if "hook" in key and value is not None else 0 for key, value in own}
+
+    parts = [(of(module), list(module._parameters)) for module in model.modules()]
+    if optimizer is None:
+        return parts
+    hooks = {key: count for key, count in of(optimizer).items() if "hook" in key}
+    return parts, hooks, [len(group["params"]) for group in optimizer.param_groups]
+
+
 def small_mlp(bias=True):
     return nn.Sequential(
         nn.Linear(24, 48, bias=bias),

@@ -1,19 +1,31 @@
 """LoRA adapters that are added or reset after a task has been remembered."""
 
 import copy
+import re
 
 import pytest
 import torch
-from peft import LoraConfig, inject_adapter_in_model
+from peft import LoraConfig, get_peft_model, inject_adapter_in_model
 from torch import nn
+from transformers import BertConfig, BertForSequenceClassification
 
-from avalanche_sd import InputError, ProjectionWarning, Projector, SpaceDecoupling
-from helpers import EXACT, learn, loss_on, predict, random_task, relative_change, through_a_file
+from avalanche_sd import InputError, NumericalError, ProjectionWarning, Projector, SpaceDecoupling
+from helpers import (
+    EXACT,
+    ROOT,
+    learn,
+    loss_on,
+    predict,
+    random_task,
+    relative_change,
+    through_a_file,
+)
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*can no longer learn.*lora_B"),
     pytest.mark.filterwarnings("ignore:Already found a `peft_config`"),
 ]
+MANUAL = ROOT / "docs/models.md"
 #: With no slack and no truncation, Space Decoupling keeps outputs exactly too.
 HARD = SpaceDecoupling(
     stability_epsilon=1, plasticity_epsilon=1, stability_zeta=0, plasticity_zeta=0
@@ -130,6 +142,53 @@ def test_the_teacher_does_not_take_a_late_adapter_for_a_new_head():
     assert torch.equal(predict(model, old[0]), outputs)
     learn(projector, adam(model), [[new]], first=1, epochs=10)
     assert relative_change(predict(model, old[0]), outputs) < 1e-4
+
+
+@pytest.mark.parametrize("call", ["begin_task", "remember"])
+def test_a_call_that_fails_adopts_no_adapter(call):
+    model, (x, y) = network(), task()
+    projector = Projector(model, "trgp", **EXACT)
+    learn(projector, adam(model), [[task()]])
+    before = copy.deepcopy(add(model, "t1").state_dict()), projector.dimensions()
+    with pytest.raises(NumericalError):
+        getattr(projector, call)([(x * torch.nan, y)])
+    torch.testing.assert_close(model.state_dict(), before[0], atol=0, rtol=0)
+    assert projector.dimensions() == before[1]
+
+
+@pytest.mark.filterwarnings("ignore:These layers are full")
+@pytest.mark.parametrize("decoupling", [None, HARD])
+def test_a_switch_of_adapters_is_refused_and_the_manuals_remedy_keeps_a_classifier(decoupling):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = BertConfig(vocab_size=50, initializer_range=0.2, intermediate_size=64, **sizes)
+    lora = LoraConfig(task_type="SEQ_CLS", r=4, target_modules=["query", "value"])
+    model = get_peft_model(BertForSequenceClassification(config), lora)
+    old, new = (
+        {"input_ids": torch.randint(50, (4, 3)), "labels": torch.arange(4) % 2} for _ in "ab"
+    )
+    projector = Projector(model, decoupling=decoupling, **EXACT)
+
+    def train(batch):
+        projector.attach(optimizer := adam(model))
+        for _ in range(15):
+            optimizer.zero_grad()
+            projector.step(optimizer, model.eval()(**batch).loss)
+
+    train(old)
+    projector.remember([old])
+    outputs, loss = model(**old).logits.detach(), model(**new).loss.item()
+    model.add_adapter("second", copy.deepcopy(lora))
+    model.set_adapter("second")
+    with pytest.raises(InputError, match=r"'default', but it is no longer active.*each LoraLayer"):
+        train(new)
+
+    model.set_adapter("default")
+    (remedy,) = re.findall(r"```python\n(from peft.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
+    exec(re.sub("model.add_adapter.*", "", remedy), {"model": model})
+    train(new)
+    assert model(**new).loss < loss / 2
+    assert any(each.any() for name, each in model.named_parameters() if "lora_B.second" in name)
+    assert relative_change(model(**old).logits, outputs) < 1e-4
 
 
 def test_inflora_leaves_the_factors_of_other_adapters_alone():

@@ -146,7 +146,6 @@ def test_other_settings_or_data_are_refused_before_anything_is_loaded(change, me
         return build(TRGPSD, model, optimizer, **options), tmp_path / "strategy.pt", tasks
 
     strategy, file, tasks = start()
-    assert load_checkpoint(strategy, file, tasks) == 0
     strategy.train(tasks[0])
     save_checkpoint(strategy, file)
     assert load_checkpoint(*start()) == 1
@@ -154,3 +153,45 @@ def test_other_settings_or_data_are_refused_before_anything_is_loaded(change, me
     with pytest.raises(InputError, match=message):
         load_checkpoint(*other)
     assert other[0].projector.tasks == 0
+
+
+@pytest.mark.parametrize("kind", [Naive, GPM])
+def test_the_record_of_the_data_outlasts_a_resumption(kind, tmp_path):
+    own, other = (permuted_digits(2, validation=0.9, seed=seed).train_stream for seed in (0, 1))
+    file = tmp_path / "strategy.pt"
+    for experience in own:
+        load_checkpoint(strategy := build(kind, MLP(256)), file, own)
+        strategy.train(experience)
+        save_checkpoint(strategy, file)
+    for mixed in ([other[0], own[1]], [own[0], other[1]]):
+        with pytest.raises(InputError, match="other data"):
+            load_checkpoint(build(kind, MLP(256)), file, mixed)
+
+
+class Helper:
+    pass
+
+
+@pytest.mark.parametrize(
+    "value", [Helper(), lambda: None, np.ones(2)], ids=["object", "code", "array"]
+)
+def test_what_could_not_be_loaded_is_not_saved(value, tmp_path):
+    tasks, file = stream(True, True), tmp_path / "strategy.pt"
+    (strategy := fresh(GPM)).train(tasks[0])
+    save_checkpoint(strategy, file)
+    strategy.train(tasks[1])
+    next(iter(strategy.optimizer.state.values()))["extra"] = value
+    with pytest.raises(InputError, match=r"was not written.*only tensors and plain data"):
+        save_checkpoint(strategy, file)
+    assert load_checkpoint(fresh(GPM), file, tasks) == 1
+
+
+def test_a_task_that_was_interrupted_is_not_saved(tmp_path):
+    tasks, strategy = stream(True, True), fresh(TRGPSD)
+    strategy.train(tasks[0])
+    strategy.criterion = lambda: 1 / strategy.clock.train_exp_iterations * strategy.mb_output.sum()
+    strategy.clock.train_exp_iterations = 1  # it is 0 again once the task has begun
+    with pytest.raises(ZeroDivisionError):
+        strategy.train(tasks[1])
+    with pytest.raises(InputError, match="still open"):
+        save_checkpoint(strategy, tmp_path / "strategy.pt")

@@ -266,6 +266,6 @@ def test_biases_and_layouts_do_not_split_the_foreach_kernels(momentum, keeps_buf
         train(model, optimizer, random_task(3, (8, 5, 5)), steps=3)
     assert set(calls.fused) == {True}
     assert_no_leak(projector, before)
-    buckets_kept = projector._protection.hooks._planner._buckets.values()
+    buckets_kept = projector._core.guard._planner._buckets.values()
     kept = ["_buffers" in vars(each) for each in buckets_kept]
     assert kept == [keeps_buffers] * 2

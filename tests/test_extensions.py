@@ -140,7 +140,7 @@ def test_sd_protects_no_more_than_a_users_constraint_does():
     for decoupling in (None, UNCUT):
         projector = Projector(model, First, decoupling=decoupling)
         projector.remember([inputs])
-        removed.append(removed_by(projector.constraints()[""][0]))
+        removed.append(removed_by(projector._core.protection.constraints[""][0]))
     torch.testing.assert_close(*removed)
 
 
@@ -465,6 +465,12 @@ def test_two_extensions_cannot_report_under_one_key():
 
     with pytest.raises(InputError, match="another extension reports 'steps'"):
         Projector(small_mlp(), extensions=[First, Second]).extension_reports()
+
+
+@pytest.mark.parametrize("name", ["weight", "gains", "checks", "smallest_value"])
+def test_a_name_near_an_undocumented_function_is_no_misspelling(name):
+    kind = type("Mine", (GPMMethod,), {name: lambda self: 3, "__module__": __name__})
+    assert getattr(kind(), name)() == 3
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def test_a_step_is_the_projected_gradient_at_the_perturbed_point(
     torch.manual_seed(seed)
     take_step(projector, optimizer, x.double(), y)
 
-    for layer, (constraint,) in projector.constraints().items():
+    for layer, (constraint,) in projector._core.protection.constraints.items():
         gradient = gradients[f"{layer}.weight"]
         expected = before[f"{layer}.weight"] - 0.1 * (gradient - gradient @ removed_by(constraint))
         torch.testing.assert_close(weights(model)[f"{layer}.weight"], expected, atol=1e-12, rtol=0)

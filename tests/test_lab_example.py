@@ -92,7 +92,7 @@ def test_a_plain_layer_keeps_gpm():
     for rows in related_tasks():
         lab.remember([rows]), gpm.remember([rows])
     assert torch.equal(lab.basis("0"), gpm.basis("0"))
-    assert [lab.constraints()[name][0].is_hard for name in "01"] == [True, False]
+    assert [lab._core.protection.constraints[name][0].is_hard for name in "01"] == [True, False]
     with pytest.raises(InputError, match="no layer is named 'conv1'"):
         Projector(model, LabGPMSD(plain=["conv1"]))
 

@@ -1,13 +1,14 @@
 """A loop with only ``attach`` and ``remember`` runs the whole method, or is refused."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 from torch.optim import LBFGS, SGD, Adam
 
-from avalanche_sd import InputError, ProjectionWarning, Projector, SpaceDecoupling
+from avalanche_sd import InputError, Projector, SpaceDecoupling
 from helpers import assert_equal_weights, loss_on, random_task, small_mlp, train, weights
 
 with_and_without_sd = pytest.mark.parametrize("decoupling", [None, SpaceDecoupling()])
@@ -89,18 +90,96 @@ def test_a_begun_task_needs_its_other_calls(method, call):
 
 
 @pytest.mark.parametrize("method", ["trgp", "adns"])
-def test_only_one_fine_tuning_may_go_by_projection_alone(method):
-    model = small_mlp()
-    projector = Projector(model, method)
-    projector.remember([random_task(4)])
-    projector.attach(optimizer := SGD(model.parameters()))
-    with pytest.warns(ProjectionWarning, match="by projection alone") as given:
-        train(model, optimizer, random_task(), steps=3)
-    assert len(given) == 1
-    projector.remember([random_task(4)])
-    projector.attach(optimizer := SGD(model.parameters()))
-    with pytest.raises(InputError, match="begin_task"):
-        train(model, optimizer, random_task(), steps=1)
+def test_even_one_step_of_fine_tuning_is_refused_unless_the_part_is_turned_off(method):
+    model, off = small_mlp(), {"trgp": {"trusted_tasks": 0}, "adns": {"distillation": 0}}[method]
+    for settings in ({}, off):
+        projector = Projector(model, method, **settings)
+        projector.remember([random_task(4)])
+        projector.attach(optimizer := SGD(model.parameters()))
+        with nullcontext() if settings else pytest.raises(InputError, match="begin_task"):
+            train(model, optimizer, random_task(), steps=1)
+
+
+def looks_first(projector, x, y):
+    with projector.task(1):
+        projector.model(x)
+    return loss_on(projector.model, (x, y))
+
+
+def logs_the_penalty(projector, x, y):
+    projector.penalty(x, projector.model(x)).item()
+    return loss_on(projector.model, (x, y))
+
+
+def forgets_the_calls(projector, x, y):
+    return loss_on(projector.model, (x, y))
+
+
+@with_and_without_sd
+@pytest.mark.parametrize("right_steps", [0, 3])
+@pytest.mark.parametrize(
+    ("method", "wrong"),
+    [
+        ("trgp", looks_first),
+        ("trgp", forgets_the_calls),
+        ("adns", logs_the_penalty),
+        ("adns", forgets_the_calls),
+    ],
+)
+def test_the_very_step_that_leaves_out_a_part_is_refused(method, wrong, right_steps, decoupling):
+    model, (x, y) = small_mlp(), random_task()
+    settings = {"trust": 0} if method == "trgp" else {}
+    projector = Projector(model, method, decoupling=decoupling, **settings)
+    projector.remember([random_task()])
+    projector.attach(optimizer := SGD(model.parameters(), 0.1))
+    projector.begin_task([(x, y)])
+
+    def right():
+        with projector.task(1):
+            return loss_on(model, (x, y)) + projector.penalty(x, model(x))
+
+    for _ in range(right_steps):
+        plain_step(optimizer, right)
+    before = weights(model)
+    with pytest.raises(InputError, match="this step went without"):
+        plain_step(optimizer, lambda: wrong(projector, x, y))
+    torch.testing.assert_close(weights(model), before, atol=0, rtol=0)
+    plain_step(optimizer, right)
+
+
+@pytest.mark.parametrize("adds_in", [(), (0, 1, 2), (1,)])
+def test_the_norm_penalty_acts_once_in_each_step_whether_it_is_logged_or_added(adds_in):
+    start, tasks = small_mlp().insert(1, nn.LayerNorm(48)), [random_task(), random_task()]
+
+    def trained(calls):
+        model = copy.deepcopy(start)
+        projector = Projector(model, "adam-nscl")
+        projector.remember(tasks[:1])
+        projector.attach(optimizer := Adam(model.parameters(), 0.02))
+        for step in range(3):
+            penalty = projector.penalty() if calls else torch.zeros(())
+            term = penalty if step in adds_in else penalty.item()
+            plain_step(optimizer, lambda term=term: loss_on(model, tasks[1]) + term)
+        return model
+
+    assert_equal_weights(trained(calls=True), trained(calls=False))
+
+
+def test_two_optimizers_may_step_on_one_backward_pass_and_a_step_may_rehearse():
+    model, task = small_mlp(), random_task()
+    projector = Projector(model, "trgp", trust=0)
+    projector.remember([random_task()])
+    for optimizer in (optimizers := [SGD(part.parameters()) for part in (model[:2], model[2:])]):
+        projector.attach(optimizer)
+    projector.begin_task([task])
+    for label in (1, 0, 1):
+        model.zero_grad()
+        before = weights(model)
+        with projector.task(label):
+            loss_on(model, task).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        assert not torch.equal(model[4].weight, before["4.weight"])
 
 
 def test_a_step_as_another_task_than_the_begun_one_is_refused():

@@ -17,7 +17,7 @@ from avalanche_sd.engine.capture import capture
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.maths.windows import WindowSums
 from avalanche_sd.methods.trgp.region import Region
-from avalanche_sd.methods.trgp.scaled_layer import Rescaling, ScalingHooks
+from avalanche_sd.methods.trgp.rescaling import Rescaling
 from avalanche_sd.models import MLP
 from avalanche_sd.streams import TensorBatches, permuted_digits
 from helpers import build, convolutions, orthonormal, randn, seeds, weights
@@ -63,8 +63,11 @@ def test_a_region_is_the_sum_of_its_tasks_terms(seed, spaces):
             basis = bases[group][:, own]
             expected[group] += rows[group] @ basis @ offset[group, : len(own), : len(own)] @ basis.T
     region = Region(bases, spaces, rows)
-    torch.testing.assert_close(region.scale_few(rows, offsets), expected)
-    torch.testing.assert_close(region.scale_many(rows, offsets), expected)
+    torch.testing.assert_close(region.scale_weight(rows, offsets), expected)
+    # Inputs are scaled only in linear layers, which have one group.
+    region = Region(bases[:1], [space[:1] for space in spaces], rows)
+    transposed = [o[:1, : len(s[0]), : len(s[0])].mT for o, s in zip(offsets, spaces, strict=True)]
+    torch.testing.assert_close(region.scale_inputs(rows[0], transposed), expected[0])
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -73,7 +76,7 @@ def test_scaling_a_layers_inputs_or_its_weight_is_the_same(rows, bias):
     module, inputs = nn.Linear(8, 20, bias=bias).double(), randn(*rows, 8)
     basis, offset = orthonormal(8 + bias, 4), randn(1, 4, 4).requires_grad_()
     region = Region([basis], [[[0, 1, 2, 3]]], like=basis)
-    ScalingHooks(Rescaling(find_layers(module)[""], region, [offset])).switch(True)
+    Rescaling(find_layers(module)[""], region, [offset]).hook()
     actual = module(inputs)
 
     weight = torch.column_stack(list(module.parameters()))

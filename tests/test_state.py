@@ -86,7 +86,7 @@ def test_a_loaded_state_grows_bit_for_bit_as_the_original_does(method):
         loaded.load_state_dict(through_a_file(original.state_dict()))
         for projector in (original, loaded):
             projector.remember([tasks[1] + 0.01 * tasks[1].roll(1, 1)])
-        memories = tensors_in(original._state.layers)
+        memories = tensors_in(original._core.protection.state.layers)
         assert all(each.untyped_storage().nbytes() == each.nbytes for each in memories)
         states = (projector.state_dict()["layers"] for projector in (original, loaded))
         torch.testing.assert_close(*states, atol=0, rtol=0)

@@ -152,7 +152,7 @@ def test_an_interrupt_inside_a_layer_leaves_the_model_whole():
     assert list(map(id, projector.model.parameters())) == list(map(id, parameters))
 
 
-def test_a_weight_used_outside_its_module_is_projected_but_not_scaled():
+def test_a_weight_that_its_parent_uses_too_is_scaled_in_both_uses():
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
@@ -163,7 +163,7 @@ def test_a_weight_used_outside_its_module_is_projected_but_not_scaled():
 
     tasks = [random_task(4), random_task(4)]
     projector, x = trained_on(tasks, Model()), tasks[1][0]
-    assert projector.trust_regions()[1] == {"outer": [0]}
+    assert projector.trust_regions()[1] == {"inner": [0], "outer": [0]}
     torch.testing.assert_close(predict(projector.export(1), x), as_task(projector, 1, x))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from avalanche_sd.engine.method import Memory, Position, Rule
@@ -16,7 +17,8 @@ from avalanche_sd.utils.nested import is_plain_list, map_tensors
 def checked_memory(rule: Rule, memory: Memory, covariance: Covariance, at: Position) -> Memory:
     """Return ``rule.remember(...)`` as it would be after saving and loading, if it would load."""
     name = type(rule).__name__
-    memory = in_float64(storable(rule.remember(memory, covariance, at), f"{name}.remember"))
+    with torch.device("cpu"):  # whatever the default device is, so that a method need not name it
+        memory = in_float64(storable(rule.remember(memory, covariance, at), f"{name}.remember"))
     memory = map_tensors(_compact, memory)
     required = memory.keys() - rule.optional_entries
     if different := sorted(map(repr, required ^ rule.empty(0).keys())):
@@ -41,7 +43,8 @@ def _compact(tensor: Tensor) -> Tensor:
 
 def checked_constraint(rule: Rule, memory: Memory) -> Constraint:
     """Return ``rule.constrain(memory)``, or raise ``InputError`` if it does not fit the layer."""
-    constraint, size = rule.constrain(memory), len(memory["basis"])
+    with torch.device("cpu"):
+        constraint, size = rule.constrain(memory), len(memory["basis"])
     if not isinstance(constraint, Constraint) or len(constraint.basis) != size:
         raise InputError(
             f"{type(rule).__name__}.constrain should return a Constraint whose basis has one row "

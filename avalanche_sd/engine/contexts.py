@@ -12,10 +12,10 @@ from avalanche_sd.engine.added_parameters import AddedParameters
 from avalanche_sd.engine.batches.runner import BatchRunner, nothing_arrived, targets_of
 from avalanche_sd.engine.batches.sampling import TaskData
 from avalanche_sd.engine.fisher import Fisher
-from avalanche_sd.engine.layers import Layer
+from avalanche_sd.engine.layers import Layer, add_callers
 from avalanche_sd.engine.layers.norms import NORMS
 from avalanche_sd.engine.method import Memory, Method
-from avalanche_sd.engine.remember import task_covariances
+from avalanche_sd.engine.remember import task_capture
 from avalanche_sd.engine.state import State
 from avalanche_sd.errors import InputError, suggest
 from avalanche_sd.maths.constraint import Constraint
@@ -147,13 +147,15 @@ class Task(_Running):
         return self.added.add(self.label, self.layers[layer], name, value)
 
     def keep_hooks(self, handles: Iterable[RemovableHandle]) -> None:
-        """Have these hooks removed together with the task's added parameters."""
-        self.added.keep_hooks(self.label, handles)
+        """Have these hooks on the model for as long as the task's added parameters are."""
+        self.added.installed.hooks(self.label, handles, recompiles=True)
 
     def covariances(self) -> dict[str, list[Covariance]]:
         """Return the input covariances on ``sample()``, for the projected layers as they run."""
         batches = self.batches if self.method.samples is None else self.sample()
-        return task_covariances(self.state, self.method, self.runner, batches)
+        captured = task_capture(self.state, self.method, self.runner, batches)
+        add_callers(dict(self.layers), self.model, captured.callers)
+        return captured.covariances
 
     def added_names(self) -> set[str]:
         """Return the names in the model of all parameters that ``add_parameter`` has added."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from inspect import isfunction
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -10,6 +9,12 @@ from torch import Tensor
 from avalanche_sd.engine.contexts import Context, Step, Task
 from avalanche_sd.errors import InputError
 from avalanche_sd.utils.settings import Settings
+
+#: The names of all hooks.
+HOOKS = (
+    *("begin_task", "as_task", "around_step", "penalty", "end_task", "watch_outputs", "remember"),
+    *("check_state", "report"),
+)
 
 
 class Extension(Settings):
@@ -28,6 +33,8 @@ class Extension(Settings):
     #: Set this if no step leaves anything in ``scratch`` or ``cache`` that a later one reads. A run
     #: then resumes after its last epoch, and otherwise after its last whole task.
     resumes_within_a_task: ClassVar[bool] = False
+
+    overridable: ClassVar = (*HOOKS, "needs_calls")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_"):
@@ -105,11 +112,3 @@ class Extension(Settings):
         word, such as ``"penalised"``, for the table of ``Projector.report()``.
         """
         return {}
-
-
-#: The names of all hooks.
-HOOKS = tuple(
-    name
-    for name, value in vars(Extension).items()
-    if isfunction(value) and name[0] != "_" and name != "needs_calls"
-)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
@@ -12,9 +12,6 @@ from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.ranks import energy_rank
 from avalanche_sd.utils.settings import Count, Patterns, Settings
-
-if TYPE_CHECKING:
-    from avalanche_sd.engine.extension import Extension
 
 #: What a method keeps for one layer: float64 CPU tensors and plain data, in dicts and lists. It
 #: is replaced after each task, never edited. ``memory["basis"]`` is always the historic space S̄,
@@ -86,6 +83,7 @@ class Method(Rule):
     hold_norms: bool = True
     """Whether normalisation layers are frozen after the first task."""
 
+    overridable: ClassVar = ("empty", "remember", "constrain", "make_extensions", "rank")
     #: Whether the method needs a ``d x d`` covariance even for fewer than ``d`` input rows.
     needs_dense_covariance: ClassVar[bool] = False
     #: Whether layers with ``requires_grad=False`` get a basis too, as for adapters on them.
@@ -102,7 +100,7 @@ class Method(Rule):
         """Whether covariances are built from each batch's mean input, and not from its examples."""
         return False
 
-    def make_extensions(self) -> list["Extension"]:
+    def make_extensions(self) -> Sequence[Settings]:
         """Return the extensions that are part of this method, such as a penalty on the loss."""
         return []
 

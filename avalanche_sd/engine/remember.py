@@ -73,6 +73,10 @@ def remembered(
         tasks=state.tasks + 1,
         layers={name: memories[name] for name in find_layers(model) if name in memories},
         held=frozenset(held.difference(added)),
+        callers={
+            name: sorted({*state.callers.get(name, ()), *captured.callers.get(name, ())})
+            for name in (*state.callers, *captured.callers)
+        },
     )
 
 
@@ -87,10 +91,10 @@ def tracked_layers(state: State, model: nn.Module, method: Method) -> list[Layer
     ]
 
 
-def task_covariances(
+def task_capture(
     state: State, method: Method, runner: BatchRunner, batches: Iterable[Any]
-) -> dict[str, list[Covariance]]:
-    """Return the covariances of the layers that these batches would have projected, as they ran."""
+) -> Captured:
+    """Capture the layers that these batches would have projected, in the order that they ran."""
     peers = Peers(runner.model)
     with peers.fail_together():
         captured = capture(runner, tracked_layers(state, runner.model, method), batches)
@@ -98,7 +102,8 @@ def task_covariances(
     if not captured.covariances and not captured.others:
         raise nothing_arrived()
     _, projected = _divide(state, runner.model, captured)
-    return {name: captured.covariances[name] for name in order if name in projected}
+    covariances = {name: captured.covariances[name] for name in order if name in projected}
+    return captured._replace(covariances=covariances)
 
 
 def _divide(
@@ -129,7 +134,7 @@ def _aliases(model: nn.Module, used: Collection[str]) -> set[str]:
 
 def _bias_only_covariance(layer: Layer) -> list[Covariance]:
     """Return the covariance of an input that is zero, apart from the bias's constant 1."""
-    row = torch.zeros(1, layer.size, dtype=torch.float64)
+    row = torch.zeros(1, layer.size, dtype=torch.float64, device="cpu")
     row[0, -1] = layer.bias is not None
     return [Covariance.of(row)] * layer.groups
 

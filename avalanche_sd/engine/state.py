@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from avalanche_sd.engine.checks import in_float64, is_well_formed
-from avalanche_sd.engine.layers import find_layers
+from avalanche_sd.engine.layers import Layer, add_callers, find_layers
 from avalanche_sd.engine.method import Memory, Rule
 from avalanche_sd.errors import InputError, abridge
 from avalanche_sd.utils.module_tree import names_by_id, tensors_of
@@ -17,7 +17,7 @@ from avalanche_sd.utils.nested import map_tensors, tensors_in
 
 FORMAT = 1
 #: Every other key of a stored state belongs to an extension.
-OWN_KEYS = ("format", "method", "tasks", "layers", "held", "labels")
+OWN_KEYS = ("format", "method", "tasks", "layers", "held", "labels", "callers")
 #: Format 1 has the keys of TRGP's scaling and of the EWC penalty even when they are empty.
 _ALWAYS_WRITTEN = ("scalings", "anchors")
 
@@ -34,6 +34,8 @@ class State:
     labels: tuple[int, ...] = ()
     #: What each extension stores, by its state key.
     stored: Mapping[str, Mapping[Any, Any]] = field(default_factory=dict)
+    #: By layer, the names of other modules that apply its weight without calling its module.
+    callers: Mapping[str, list[str]] = field(default_factory=dict)
 
     def to_dict(self, name: str) -> dict[str, Any]:
         """Return a copy in the stored format. ``name`` identifies the method that made it."""
@@ -44,6 +46,7 @@ class State:
             "layers": map_tensors(Tensor.clone, self.layers),
             "held": sorted(self.held),
             "labels": list(self.labels),
+            **({"callers": map_tensors(Tensor.clone, self.callers)} if self.callers else {}),
             **{key: {} for key in _ALWAYS_WRITTEN},
             **map_tensors(Tensor.clone, self.stored),
         }
@@ -82,6 +85,7 @@ class State:
                 frozenset(saved["held"]),
                 tuple(map(int, saved.get("labels", range(tasks)))),
                 {key: dict(others.get(key, {})) for key in extensions},
+                {name: list(map(str, each)) for name, each in saved.get("callers", {}).items()},
             )
             if not (
                 len(state.labels) == tasks
@@ -90,6 +94,10 @@ class State:
             ):
                 raise damaged()
         return state
+
+    def layers_of(self, model: nn.Module) -> dict[str, Layer]:
+        """Return the model's layers, each with all the callers that are known."""
+        return add_callers(find_layers(model), model, self.callers)
 
     def protected(self, model: nn.Module) -> set[str]:
         """Return the names of all parameters and buffers that the remembered tasks use."""

@@ -19,7 +19,7 @@ MIN_COSINE = 0.999
 
 def empty(size: int) -> Tensor:
     """A basis with no columns, for vectors of length ``size``."""
-    return torch.zeros(size, 0, dtype=torch.float64)
+    return torch.zeros(size, 0, dtype=torch.float64, device="cpu")
 
 
 def span(columns: Tensor) -> Tensor:

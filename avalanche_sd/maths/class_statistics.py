@@ -123,4 +123,4 @@ def drift_map(before: Tensor, after: Tensor, ridge: float) -> Tensor:
 
 
 def _with_ridge(matrix: Tensor, ridge: float) -> Tensor:
-    return matrix + ridge * torch.eye(len(matrix), dtype=matrix.dtype)
+    return matrix + ridge * torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)

@@ -63,7 +63,7 @@ class Constraint:
                 f"A Constraint's gain should be finite and at least 0, not {self.gain}."
             )
         # One fixed vector tests UᵀU = I at a small share of the cost of forming that product.
-        probe = torch.arange(1, len(strengths) + 1, dtype=torch.float64).sin()
+        probe = torch.ones_like(self.strengths).cumsum(0).sin()
         if not torch.allclose(self.basis.T @ (self.basis @ probe), probe, rtol=0, atol=1e-3):
             raise InputError(
                 "The columns of a Constraint's basis should be orthonormal. To grow a basis, "

@@ -17,7 +17,6 @@ from avalanche_sd.errors import NumericalError
 ROUNDING = 1e-14
 #: A smaller matrix is decomposed on the CPU, which takes less time than a GPU's kernel launches.
 SMALLEST_ON_DEVICE = 128
-_FAILURES = torch.linalg.LinAlgError, torch.OutOfMemoryError  # type: ignore[attr-defined]
 _device: ContextVar[torch.device | None] = ContextVar("device", default=None)
 
 
@@ -71,13 +70,13 @@ def eigh(matrix: Tensor) -> Spectrum:
     # A covariance is diagonal in its own eigenvectors, which a basis often consists of.
     if not len(matrix) or matrix.triu(1).abs().max() <= ROUNDING * scale:
         values, order = matrix.diagonal().clamp(min=0).sort(descending=True, stable=True)
-        return Spectrum(values, torch.eye(len(matrix), dtype=matrix.dtype)[:, order])
+        return Spectrum(values, torch.diag(torch.ones_like(values))[:, order])
     symmetric = (matrix / scale + matrix.T / scale) / 2
     attempts = [(_by_eigh, place) for place in _places(symmetric)] + [(_by_svd, symmetric.device)]
     for solver, place in attempts:
         try:
             values, vectors = (each.cpu() for each in solver(symmetric.to(place)))
-        except _FAILURES:
+        except RuntimeError:  # as which PyTorch reports most failures of a solver
             continue
         if values.isfinite().all() and vectors.isfinite().all():
             return Spectrum(values.clamp(min=0) * scale, vectors)
@@ -106,7 +105,7 @@ def complement(basis: Tensor) -> Tensor:
 
 def _orthogonal_factor(matrix: Tensor, mode: str) -> Tensor:
     for place in _places(matrix)[:-1]:
-        with suppress(*_FAILURES):
+        with suppress(RuntimeError):
             return torch.linalg.qr(matrix.to(place), mode).Q.to(matrix.device)
     return torch.linalg.qr(matrix, mode).Q
 

@@ -43,9 +43,9 @@ class Operator:
                 target = stack[group, : factor.shape[0], : factor.shape[1]]
                 target.copy_(upload(factor.to(dtype), device))
 
-        gains = torch.tensor([each.gain for each in constraints], dtype=dtype).view(-1, 1, 1)
+        gains = torch.tensor([each.gain for each in constraints], dtype=dtype, device="cpu")
         has_gains = self.form == "basis" and (gains != 1).any()
-        self._gains = upload(gains, device) if has_gains else None
+        self._gains = upload(gains.view(-1, 1, 1), device) if has_gains else None
 
     def apply_(self, rows: Tensor, groups: slice = slice(None)) -> Tensor:
         """Constrain ``rows`` in place and return them. They may belong to only some ``groups``.

@@ -5,18 +5,21 @@ that size through into the protected directions.
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-_BACKENDS: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+_CUDA: Any = torch.backends.cuda.matmul
+_ONEDNN: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+#: Each inherits from those before it, unless it has been set itself.
 _LAYER_BACKENDS: list[Any] = [
-    getattr(library, kind)
-    for library in (torch.backends.cudnn, torch.backends.mkldnn)
-    for kind in ("conv", "rnn")
+    torch.backends.cudnn,
+    *(getattr(torch.backends.cudnn, kind) for kind in ("conv", "rnn")),
+    *(getattr(torch.backends.mkldnn, kind) for kind in ("conv", "rnn")),
 ]
 _REDUCED = ("tf32", "bf16")
+_UNCHANGED = nullcontext()
 
 
 def rounds_products(device: torch.device) -> bool:
@@ -28,43 +31,36 @@ def exact_products(device: torch.device) -> AbstractContextManager[Any]:
     """Return a context manager that disables autocast and reduced-precision matmul."""
     if torch.compiler.is_compiling():  # a compiled graph has one matmul precision throughout
         return torch.autocast(device.type, enabled=False)
-    return _without_rounding(device) if rounds_products(device) else nullcontext()
+    return _without_rounding(device) if rounds_products(device) else _UNCHANGED
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """Run products, convolutions and recurrent layers in full float32, but leave autocast on."""
+def without_tf32(layers_too: bool = True) -> Iterator[None]:
+    """Run products, and convolutions and recurrent layers too, in float32. Autocast stays on.
+
+    With ``layers_too``, PyTorch refuses ``cudnn.flags`` in the block. Setting the older switch as
+    well would allow that, but the user's ``fp32_precision`` would then never reach cuDNN again.
+    """
     with ExitStack() as stack:
-        for backend in _LAYER_BACKENDS:
-            stack.callback(_restore, backend, backend.fp32_precision)
-        with suppress(RuntimeError):  # the older switch cannot be read if only the newer was set
-            if torch.backends.cudnn.allow_tf32:  # as it is by default
-                stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
-                torch.backends.cudnn.allow_tf32 = False
-        for backend in _LAYER_BACKENDS:
-            if backend.fp32_precision in _REDUCED:
+        if _truncates():
+            # PyTorch has two settings, `set_float32_matmul_precision` and the newer
+            # `fp32_precision` of each backend. It raises when they disagree, so restore both.
+            for backend in (_CUDA, _ONEDNN):
+                stack.callback(_restore, backend, backend.fp32_precision)
+            stack.callback(torch.set_float32_matmul_precision, _older_switch())
+            torch.set_float32_matmul_precision("highest")
+        for backend in _LAYER_BACKENDS if layers_too else ():
+            if backend is torch.backends.cudnn or backend.fp32_precision in _REDUCED:
+                stack.callback(_restore, backend, backend.fp32_precision)
                 backend.fp32_precision = "ieee"
-        _stop_truncating(stack)
         yield
 
 
 @contextmanager
 def _without_rounding(device: torch.device) -> Iterator[None]:
-    with ExitStack() as stack:
-        if _autocasts(device):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        _stop_truncating(stack)
+    autocast = torch.autocast(device.type, enabled=False) if _autocasts(device) else _UNCHANGED
+    with autocast, without_tf32(layers_too=False):
         yield
-
-
-def _stop_truncating(stack: ExitStack) -> None:
-    if _truncates():
-        # PyTorch has two settings, `set_float32_matmul_precision` and the newer `fp32_precision` of
-        # each backend. It raises when they disagree, so restore both.
-        for backend in _BACKENDS:
-            stack.callback(_restore, backend, backend.fp32_precision)
-        stack.callback(torch.set_float32_matmul_precision, _older_switch())
-        torch.set_float32_matmul_precision("highest")
 
 
 def _restore(backend: Any, precision: str) -> None:
@@ -75,12 +71,12 @@ def _restore(backend: Any, precision: str) -> None:
 
 
 def _autocasts(device: torch.device) -> bool:
-    available = torch.amp.autocast_mode.is_autocast_available(device.type)
-    return available and torch.is_autocast_enabled(device.type)
+    kind = device.type
+    return torch.amp.autocast_mode.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
 def _truncates() -> bool:
-    return any(backend.fp32_precision in _REDUCED for backend in _BACKENDS)
+    return _CUDA.fp32_precision in _REDUCED or _ONEDNN.fp32_precision in _REDUCED
 
 
 def _older_switch() -> str:

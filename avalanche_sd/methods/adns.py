@@ -73,5 +73,5 @@ class AdNSMethod(AdamNSCLMethod):
         # A seeded random subspace does the same without depending on floating-point noise. Each
         # task needs its own seed, since the last task's draw is already protected.
         shape, generator = (total.size, protected - clear.shape[1]), torch.Generator()
-        draw = torch.randn(shape, generator=generator.manual_seed(at.task), dtype=tied.dtype)
+        draw = tied.new_empty(shape).normal_(generator=generator.manual_seed(at.task))
         return torch.cat([clear, tied @ orthonormalise(tied.T @ draw)], dim=1)

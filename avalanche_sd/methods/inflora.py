@@ -10,27 +10,35 @@ from functools import partial
 from typing import Any, ClassVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from avalanche_sd.engine.contexts import Task
 from avalanche_sd.engine.extension import Extension
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.engine.layers.adapters import adapters_in
-from avalanche_sd.engine.layers.substitution import around_calls, put
 from avalanche_sd.engine.method import Memory, Position
+from avalanche_sd.engine.override import WeightOverride
 from avalanche_sd.engine.selection import check_pattern, matching_layers
 from avalanche_sd.errors import InputError, NumericalError
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.linalg import eigh
-from avalanche_sd.maths.precision import exact_products
 from avalanche_sd.maths.ranks import numerical_rank
 from avalanche_sd.methods.gpm import GPMMethod
 from avalanche_sd.methods.thresholds import Threshold
+from avalanche_sd.utils.module_tree import modules_of, owner_of
 from avalanche_sd.utils.settings import Count, Patterns
 
 #: The authors' factor on the orthonormal rows of ``A``.
 SCALE = 3**-0.5
+#: The attention modules whose ``qkv`` or ``c_attn`` is known to list all of the query first. Others
+#: may interleave query, key and value by head.
+_QUERY_FIRST = (
+    *(f"timm.models.{name}" for name in ("beit", "eva", "swin_transformer", "swin_transformer_v2")),
+    "timm.layers.attention",
+    "torchvision.models.swin_transformer",
+    "transformers.models.gpt2.modeling_gpt2",
+)
 
 
 class InfLoRAMethod(GPMMethod):
@@ -90,6 +98,7 @@ class Adapters(Extension):
     resumes_within_a_task: ClassVar[bool] = True
 
     def begin_task(self, task: Task) -> None:
+        task.scratch["is_merged"] = False
         if "adapters" in task.scratch:
             return
         method = cast(InfLoRAMethod, task.method)
@@ -120,52 +129,68 @@ class Adapters(Extension):
             layer = task.layers[name]
             constraints: Any = task.constraints.get(name) or [None] * layer.groups
             down = torch.stack(list(map(method.down_projection, covariances[name], constraints)))
-            zeros = torch.zeros(*layer.join([layer.weight]).shape[:2], method.adapter_rank)
-            up = task.add_parameter(name, f"inflora_{layer.attributes[0]}", zeros)
-            adapters.append(_Adapter(layer, (SCALE * down).to(up), up, method.adapt_query))
-            task.keep_hooks(around_calls(layer, adapters[-1].before, adapters[-1].after))
+            zeros = down.new_zeros(*layer.join([layer.weight]).shape[:2], method.adapter_rank)
+            up = task.add_parameter(name, own := f"inflora_{layer.attributes[0]}", zeros)
+            # A is saved with B, since another machine may give its rows other signs.
+            down = task.added.add(task.label, layer, f"{own}_down", SCALE * down, trains=False)
+            skips_query = not method.adapt_query and _lists_query_first(task.model, layer)
+            adapters.append(_Adapter(layer, down, up, skips_query, task.scratch))
+            task.keep_hooks(adapters[-1].hook())
+            task.added.installed.undoing(task.label, adapters[-1].merge, is_merge=True)
 
-    @torch.no_grad()
     def end_task(self, task: Task) -> None:
         adapters = task.scratch.get("adapters", [])
         if not all(adapter.up.isfinite().all() for adapter in adapters):
             raise NumericalError("An adapter holds NaN or infinity. Lower the learning rate.")
         for adapter in adapters:
             adapter.merge()
+        task.scratch["is_merged"] = True
 
 
-class _Adapter:
+class _Adapter(WeightOverride):
     """Makes a layer compute with ``W + B A``, of which only ``B`` gets a gradient."""
 
-    def __init__(self, layer: Layer, down: Tensor, up: Tensor, adapts_query: bool) -> None:
-        self.layer, self.down, self.up, self.is_merged = layer, down, up, False
+    follows_copies = True
+    #: Its task's ``scratch``, which says whether the task has ended.
+    _task: Mapping[str, Any] = {}
+
+    def __init__(
+        self, layer: Layer, down: Tensor, up: Tensor, skips_query: bool, task: Mapping[str, Any]
+    ) -> None:
+        super().__init__(layer)
+        self.down, self.up, self._task = down, up, task
         self.mask = torch.ones_like(up[..., :1])
-        is_packed = layer.attributes[0] == "in_proj_weight" or layer.name.endswith(
-            ("qkv", "c_attn")
-        )
-        if is_packed and not adapts_query and self.mask.numel() % 3 == 0:
+        if skips_query:
             self.mask.view(3, -1)[0] = 0
 
-    def before(self, *_: Any) -> None:
-        if not self.is_merged:
-            put(self.layer, self._adapted())
+    def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not self._task.get("is_merged"):
+            super().before(module, args, kwargs)
 
-    def after(self, *_: Any) -> None:
-        put(self.layer, self.layer.parameters)
-
-    def merge(self) -> None:
-        self.after()  # in case an interrupt has skipped that hook
-        for parameter, value in zip(self.layer.parameters, self._adapted(), strict=True):
-            parameter.copy_(value)
-        self.up.zero_()
-        self.is_merged = True
-
-    def _adapted(self) -> list[Tensor]:
+    def effective_parameters(self) -> list[Tensor]:
         layer, up = self.layer, self.up * self.mask.to(self.up)
         frozen = layer.join([parameter.detach() for parameter in layer.parameters])
-        with exact_products(up.device):
-            adapted = torch.baddbmm(frozen, up, self.down.to(up))
+        adapted = torch.baddbmm(frozen, up, self.down)
         return [tensor.contiguous() for tensor in layer.split(adapted, like=layer.parameters)]
+
+    @torch.no_grad()
+    def merge(self) -> None:
+        self.restore()
+        for parameter, value in self.folded():
+            parameter.copy_(value)
+        self.up.zero_()
+
+
+def _lists_query_first(model: nn.Module, layer: Layer) -> bool:
+    """Return whether the layer computes query, key and value, in three blocks in that order."""
+    if layer.attributes[0] == "in_proj_weight":
+        return True
+    parent, (_, outputs, inputs) = (
+        modules_of(model)[owner_of(layer.name)],
+        layer.join([layer.weight]).shape,
+    )
+    is_known = any(kind.__module__ in _QUERY_FIRST for kind in type(parent).__mro__)
+    return is_known and layer.name.endswith(("qkv", "c_attn")) and outputs == 3 * inputs
 
 
 @contextmanager
@@ -180,7 +205,7 @@ def _last_to_run(layers: Mapping[str, Layer]) -> Iterator[set[str]]:
 
     with ExitStack() as hooks:
         for name, layer in layers.items():
-            hooks.enter_context(layer.caller.register_forward_hook(partial(note, name)))
+            hooks.enter_context(layer.callers[0].register_forward_hook(partial(note, name)))
         yield last
 
 

@@ -62,7 +62,9 @@ class AlexNet(TaskNormNetwork):
             return dropout(x, share, self.training)
         # On the CPU, PyTorch's dropout masks take a quarter of a training step. So the mask is
         # drawn by a faster NumPy generator, seeded from PyTorch's, with 16 bits per element.
-        words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(x.numel() // 4 + 1)
+        words = np.random.SFC64(int(torch.randint(2**62, (), device="cpu"))).random_raw(
+            x.numel() // 4 + 1
+        )
         draws = torch.from_numpy(words.view(np.int16))
         mask = torch.empty_like(x)
         mask.copy_(draws.as_strided(x.shape, mask.stride()))

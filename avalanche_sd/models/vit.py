@@ -52,6 +52,12 @@ class PretrainedViT(nn.Module):
             for name, module in block.named_modules():
                 if name.rpartition(".")[2] in trained_layers:
                     module.requires_grad_(True)
+        if trained_layers and not any(each.requires_grad for each in blocks.parameters()):
+            names = (name for name, each in blocks[-1].named_modules() if type(each) is nn.Linear)
+            raise InputError(
+                f"model.trained_layers: {architecture} has none of these layers, so only its head "
+                f"would train. Its blocks have {', '.join(names)}. Choose another architecture."
+            )
 
         if self.backbone.global_pool == "token" and type(blocks[-1]).__name__ == "Block":
             # Only the class token leaves the last block. So the other tokens need not be computed

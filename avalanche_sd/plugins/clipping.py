@@ -23,7 +23,7 @@ def clip_each_step(strategy: SupervisedTemplate, max_norm: float) -> RemovableHa
         if plugin is None:
             gradients = [each.grad for each in parameters if each.grad is not None]
         else:
-            gradients = plugin.projector.applied_gradients(optimizer)
+            gradients = plugin.core.guard.applied_gradients(plugin.core.attached(optimizer))
         clip_grads_with_norm_(parameters, max_norm, get_total_norm(gradients))
 
     return strategy.optimizer.register_step_pre_hook(torch.compiler.disable(clip))

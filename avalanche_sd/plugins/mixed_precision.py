@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.utils._pytree import tree_map_only
 
+from avalanche_sd.engine.installed import Installed, Scope
 from avalanche_sd.errors import InputError
 from avalanche_sd.utils.patching import overriding
 
@@ -36,7 +37,7 @@ class MixedPrecision(SupervisedPlugin, supports_distributed=True):  # type: igno
                 f"MixedPrecision takes torch.bfloat16 or torch.float16, not {dtype!r}. To train "
                 "in float32, leave the plugin out."
             )
-        self.dtype = dtype
+        self.dtype, self._installed = dtype, Installed()
         #: The scaler's state between epochs. It outlasts an experience, which may be one batch.
         self._scaler_state: dict[str, Any] = {}
 
@@ -56,8 +57,12 @@ class MixedPrecision(SupervisedPlugin, supports_distributed=True):  # type: igno
             raise InputError("A strategy takes one MixedPrecision, but this has two. Drop one.")
         self.check(strategy)
         # Callbacks alone could not clean up after an error, or come before and after all others.
-        if getattr(strategy.training_epoch, "func", None) is not _training_epoch:
-            strategy.training_epoch = partial(_training_epoch, strategy, strategy.training_epoch)
+        self._installed.close(Scope.STRATEGY)
+        wrapper = partial(_training_epoch, strategy)
+        self._installed.wrap(Scope.STRATEGY, strategy, "training_epoch", wrapper)
+
+    def after_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self._installed.close(Scope.STRATEGY)
 
     def check(self, strategy: SupervisedTemplate) -> None:
         """Raise ``InputError`` if the strategy, its model or its device cannot train like this."""
@@ -94,7 +99,7 @@ def computes_in(device: torch.device, dtype: torch.dtype) -> bool:
 def _training_epoch(strategy: SupervisedTemplate, epoch: Callable[..., Any], **kwargs: Any) -> Any:
     """Run the strategy's own epoch, with its steps in the precision of its plugin."""
     plugin = precision_of(strategy)
-    if plugin is None:  # it has been taken out since
+    if plugin is None:  # it was taken out after an error
         return epoch(**kwargs)
     with ExitStack() as stack:
         _autocast_steps(strategy, plugin.dtype, stack)

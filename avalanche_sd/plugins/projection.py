@@ -1,6 +1,7 @@
 """Forwards the events of Avalanche's training loop to a ``Projector``."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from avalanche.core import BasePlugin, SupervisedPlugin
@@ -9,11 +10,14 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
 from avalanche_sd.engine.batches.runner import BatchRunner
+from avalanche_sd.engine.installed import Scope
 from avalanche_sd.errors import InputError, abridge
 from avalanche_sd.methods.decoupling import SpaceDecoupling
 from avalanche_sd.methods.registry import ExtensionChoice, MethodChoice
-from avalanche_sd.plugins import batch_tags, task_routing
+from avalanche_sd.plugins import task_routing
 from avalanche_sd.plugins.backlog import Backlog, is_online
+from avalanche_sd.plugins.batch_tags import unpack_and_tag
+from avalanche_sd.plugins.data_record import DataRecord
 from avalanche_sd.plugins.mixed_precision import precision_of
 from avalanche_sd.plugins.sorted_data import mix_if_needed
 from avalanche_sd.plugins.strategy_access import (
@@ -24,7 +28,7 @@ from avalanche_sd.plugins.strategy_access import (
     whole_stream,
 )
 from avalanche_sd.plugins.task_ending import TaskEnding
-from avalanche_sd.projector import Projector
+from avalanche_sd.projector import Projector, core_of
 
 
 class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
@@ -65,14 +69,15 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
             seed=seed,
             **settings,
         )
-        self._extensions = self.projector.extensions
+        self.core = core_of(self.projector)
+        self._extensions = self.core.extensions
         self._wraps_steps = bool(self._extensions.with_hook("around_step"))
         self._has_penalty = bool(self._extensions.with_hook("penalty"))
         self._ending = TaskEnding(self._end_task)
         self._backlog = Backlog(rebuild_every)
-        #: Whether nothing edits the gradients after this plugin's ``after_backward``.
-        self._gradients_are_final = True
-        #: Whether nothing reads or edits them before it either, as the fast path needs.
+        self.data_record = DataRecord()
+        self._router: task_routing.Router | None = None
+        #: Whether nothing reads or edits the gradients before the step, as the fast path needs.
         self._gradients_are_untouched = True
         self._switches: list[nn.Module] = []
 
@@ -107,68 +112,57 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
         # Strategies append their own plugins, so users cannot arrange this themselves.
         place = others.index(strategy.evaluator)
         strategy.plugins = [*others[:place], self, *others[place:]]
-        if self.projector.is_bound_to(strategy.model) and self.projector.tasks:
+        if self.core.protection.bound is strategy.model and self.projector.tasks:
             self.projector.attach(strategy.optimizer)  # other plugins may run the model before us
-        batch_tags.install(strategy)
-        if self._extensions.needs_task_labels:
-            task_routing.install(self.projector, strategy)
+        self._install(strategy)
 
     def after_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         strategy.plugins = [plugin for plugin in strategy.plugins if plugin is not self._ending]
         if not self.has_backlog:
-            self.projector.detach()
+            self.core.detach(but=Scope.STRATEGY)
 
     def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         if self._extensions.needs_task_labels:
-            task_routing.check_labels(self.projector, strategy.experience)
+            task_routing.check_labels(self.core, strategy.experience)
         if self._extensions.with_hook("end_task"):
             self._check_can_end(strategy)
             others = [plugin for plugin in strategy.plugins if plugin is not self._ending]
             strategy.plugins = [self._ending, *others]
         if self._backlog.is_due_before(strategy.experience):
             self._remember(strategy)
-        self._gradients_are_final = is_stock(
-            strategy, "training_epoch", "optimizer_step"
-        ) and not another_plugin_has(strategy, self, "before_update")
         precision = precision_of(strategy)
         self._gradients_are_untouched = (
-            self._gradients_are_final
+            is_stock(strategy, "training_epoch", "backward", "optimizer_step")
             and not (precision and precision.scales_loss)
-            and is_stock(strategy, "backward")
             and not another_plugin_has(strategy, self, "after_backward")
+            and not another_plugin_has(strategy, self, "before_update")
         )
         self._switches = _switches_in(strategy.model)
-        self.projector.bind(strategy.model)
+        self.data_record.before_training_exp(strategy)
+        self.core.bind(strategy.model)
         self.projector.attach(strategy.optimizer)
         if self._extensions.needs_task_labels or not self.has_backlog:
-            runner = _task_runner(strategy)
             for task, batches in self._training_tasks(strategy):
-                self.projector.begin_task(
-                    batches, task=task, forward=runner.forward, criterion=runner.criterion
-                )
+                self.core.begin_task(batches, task, self._task_runner(strategy))
 
     def before_forward(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         if self._wraps_steps:
             runner, labels = self._step_runner(strategy), _task_labels(strategy)
-            self._extensions.begin_step(runner, strategy.mbatch, labels)
+            self.core.begin_step(runner, strategy.mbatch, labels)
 
     def before_backward(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         if self._has_penalty:
-            runner, labels = self._step_runner(strategy), _task_labels(strategy)
-            batch, output = strategy.mbatch, strategy.mb_output
-            later = self._gradients_are_untouched
-            _add(strategy, self._extensions.penalty(runner, batch, output, labels, adds_rest=later))
+            step = {"batch": strategy.mbatch, "output": strategy.mb_output}
+            step["task_labels"], later = _task_labels(strategy), self._gradients_are_untouched
+            _add(strategy, self.core.penalty(self._step_runner(strategy), later, **step))
         if self._gradients_are_untouched:
-            self.projector.before_backward(strategy.optimizer, strategy.loss)
+            self.core.guard.before_backward(strategy.optimizer, strategy.loss)
 
     def after_backward(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         if self._has_penalty and self._gradients_are_untouched:
-            _add(
-                strategy, self._extensions.add_penalty(self.projector.runner(), strategy.optimizer)
-            )
+            # The step would add them too, but then the logged loss would lack them.
+            _add(strategy, self.core.guard.add_penalties(self.core.attached(strategy.optimizer)))
         self._extensions.end_step()
-        if self._gradients_are_final:  # otherwise the optimizer's hook does it, after the last edit
-            self.projector.project_gradients(strategy.optimizer, final=True)
 
     def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self._backlog.add(strategy.experience)
@@ -176,15 +170,26 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
             self._remember(strategy)
 
     def before_eval(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        self._extensions.abandon_step()  # in case training was interrupted
-        batch_tags.install(strategy)
+        self._extensions.end_step(abandon=True)  # in case training was interrupted
+        self._install(strategy)
         if self._extensions.needs_task_labels:
-            self.projector.bind(strategy.model)  # its state may have been loaded, not trained
-            task_routing.install(self.projector, strategy)
+            self.core.bind(strategy.model)  # its state may have been loaded, not trained
 
     def after_eval_dataset_adaptation(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         if not kwargs.get("shuffle"):
             mix_if_needed(strategy)
+
+    def _install(self, strategy: SupervisedTemplate) -> None:
+        """Wrap the strategy's methods. That lasts until ``projector.detach()``."""
+        installed, scope = self.core.installed, Scope.STRATEGY
+        if installed.has(scope) and self._router and self._router.strategy is strategy:
+            return
+        installed.close(scope)
+        self._router = task_routing.Router(self.core, strategy)
+        installed.wrap(scope, strategy, "_unpack_minibatch", partial(unpack_and_tag, strategy))
+        if self._extensions.needs_task_labels:
+            installed.wrap(scope, strategy, "forward", self._router.forward)
+            installed.wrap(scope, strategy, "backward", self._router.backward)
 
     def _check_can_end(self, strategy: SupervisedTemplate) -> None:
         experience = strategy.experience
@@ -197,10 +202,8 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
             )
 
     def _end_task(self, strategy: SupervisedTemplate, train: Callable[[], None]) -> None:
-        ((task, batches),), runner = self._training_tasks(strategy), _task_runner(strategy)
-        self.projector.end_task(
-            batches, train=train, task=task, forward=runner.forward, criterion=runner.criterion
-        )
+        ((task, batches),) = self._training_tasks(strategy)
+        self.core.end_task(batches, task, self._task_runner(strategy), train)
 
     def _remember(self, strategy: SupervisedTemplate) -> None:
         stream, datasets = whole_stream(strategy.experience), self._backlog.datasets
@@ -209,18 +212,12 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
             if self._extensions.needs_task_labels
             else [(None, indexed(strategy, datasets))]
         )
-        runner = _task_runner(strategy, for_loss=False)
+        runner = self._task_runner(strategy, for_loss=False)
         try:
             for task, examples in tasks:
-                self.projector.remember(
-                    examples,
-                    task=task,
-                    forward=runner.forward,
-                    criterion=runner.criterion,
-                    stream_length=None if stream is None else len(stream),
-                )
+                self.core.remember(examples, task, runner, None if stream is None else len(stream))
         except BaseException:
-            self.projector.detach()
+            self.core.detach(but=Scope.STRATEGY)
             raise
         finally:
             self._backlog.clear()
@@ -233,7 +230,14 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
 
     def _step_runner(self, strategy: SupervisedTemplate) -> BatchRunner:
         runner = StrategyRunner(strategy, strategy.forward, self._switches)
-        return self.projector.runner(runner.forward, runner.criterion)
+        return self.core.runner(runner.forward, runner.criterion)
+
+    def _task_runner(self, strategy: SupervisedTemplate, for_loss: bool = True) -> BatchRunner:
+        """Return a runner for calls in which the projector itself decides which task computes."""
+        assert self._router is not None
+        switches = _switches_in(strategy.model) if for_loss else []
+        runner = StrategyRunner(strategy, self._router.unrouted_forward, switches)
+        return self.core.runner(runner.forward, runner.criterion)
 
 
 def plugin_of(strategy: SupervisedTemplate) -> ProjectionPlugin | None:
@@ -253,9 +257,3 @@ def _switches_in(model: nn.Module) -> list[nn.Module]:
 def _task_labels(strategy: SupervisedTemplate) -> Any:
     is_labelled = hasattr(strategy.experience, "task_labels") and len(strategy.mbatch) > 2
     return strategy.mb_task_id if is_labelled else None
-
-
-def _task_runner(strategy: SupervisedTemplate, for_loss: bool = True) -> StrategyRunner:
-    """Return a runner for calls in which the projector itself decides which task computes."""
-    switches = _switches_in(strategy.model) if for_loss else []
-    return StrategyRunner(strategy, task_routing.unrouted_forward(strategy), switches)

@@ -22,7 +22,9 @@ def mix_if_needed(strategy: SupervisedTemplate) -> None:
         return
     if uses_batch_statistics(strategy.model):
         # Examples without a tensor all have one hash, and so stay in this order.
-        order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0)).tolist()
+        order = torch.randperm(
+            len(dataset), generator=torch.Generator().manual_seed(0), device="cpu"
+        ).tolist()
         with torch.random.fork_rng(devices=[]):  # a transform may draw random numbers
             order.sort(key=lambda index: _digest(dataset[index][0]))
         strategy.adapted_dataset = dataset.subset(order)

@@ -10,34 +10,18 @@ from avalanche.training.templates import SupervisedTemplate
 
 from avalanche_sd.engine.batches.sampling import Indexed
 from avalanche_sd.engine.batches.tagged import tasks_in
+from avalanche_sd.engine.core import Core
 from avalanche_sd.engine.layers.norms import uses_batch_statistics
 from avalanche_sd.errors import InputError
 from avalanche_sd.plugins.backlog import starts_task
 from avalanche_sd.plugins.strategy_access import indexed, whole_stream
-from avalanche_sd.projector import Projector
 
 
-def install(projector: Projector, strategy: SupervisedTemplate) -> None:
-    """Replace the strategy's ``forward`` and ``backward`` with versions that route by task label.
-
-    Callbacks would miss code that calls ``forward`` directly, such as a validation pass.
-    """
-    if _router_of(strategy) is None:
-        router = _Router(projector, strategy)
-        strategy.forward, strategy.backward = router.forward, router.backward
-
-
-def unrouted_forward(strategy: SupervisedTemplate) -> Callable[[], Any]:
-    """Return the ``forward`` that the strategy had before ``install``."""
-    router = _router_of(strategy)
-    return strategy.forward if router is None else router.original_forward
-
-
-def check_labels(projector: Projector, experience: Any) -> None:
+def check_labels(core: Core, experience: Any) -> None:
     """Raise ``InputError`` unless the task labels tell this experience from the others."""
     labels, stream = _labels_of(experience), whole_stream(experience)
     if stream is None:
-        indistinct = starts_task(experience) and projector.labels == labels
+        indistinct = starts_task(experience) and core.labels == labels
     else:
         indistinct = len(stream) > 1 and all(_labels_of(each) == labels for each in stream)
     if indistinct:
@@ -56,23 +40,36 @@ def by_label(strategy: SupervisedTemplate, datasets: Sequence[Any]) -> list[tupl
     return [(label, indexed(strategy, subsets[label])) for label in sorted(subsets)]
 
 
-class _Router:
-    """Runs a strategy's own ``forward`` and ``backward`` inside ``projector.task``."""
+class Router:
+    """Runs a strategy's own ``forward`` and ``backward`` inside ``projector.task``.
 
-    def __init__(self, projector: Projector, strategy: SupervisedTemplate) -> None:
-        self._projector, self._strategy = projector, strategy
-        self.original_forward, self._backward = strategy.forward, strategy.backward
+    Callbacks would miss code that calls ``forward`` directly, such as a validation pass.
+    """
+
+    def __init__(self, core: Core, strategy: SupervisedTemplate) -> None:
+        self._core, self.strategy, self._routes = core, strategy, True
         #: The task of the last batch, if it had only one.
         self._only_task: int | None = None
 
-    def forward(self) -> Any:
-        strategy = self._strategy
+    def unrouted_forward(self) -> Any:
+        """Run the strategy's ``forward`` as whichever task the projector has chosen."""
+        try:
+            self._routes = False
+            return self.strategy.forward()
+        finally:
+            self._routes = True
+
+    def forward(self, forward: Callable[[], Any]) -> Any:
+        if not self._routes:
+            return forward()
+        strategy = self.strategy
         _labels_of(strategy.experience)
         batch, labels = strategy.mbatch, strategy.mb_task_id
         tasks = tasks_in(labels)
         self._only_task = tasks[0] if len(tasks) == 1 else None
         if self._only_task is not None:
-            return self._forward_as(self._only_task)
+            with self._core.as_task(self._only_task):
+                return forward()
 
         # Batch statistics need the whole batch, so then each task runs all of it.
         whole = uses_batch_statistics(strategy.model)
@@ -80,26 +77,18 @@ class _Router:
         try:
             for task, own in zip(tasks, rows, strict=True):
                 strategy.mbatch = batch if whole else [tensor[own] for tensor in batch]
-                output = self._forward_as(task)
+                with self._core.as_task(task):
+                    output = forward()
                 outputs.append(output[own] if whole else output)
         finally:
             strategy.mbatch = batch
         return torch.cat(outputs)[torch.cat(rows).argsort()]
 
-    def backward(self) -> None:
+    def backward(self, backward: Callable[[], None]) -> None:
         # Activation checkpointing runs parts of the forward pass again here.
         task = self._only_task
-        with nullcontext() if task is None else self._projector.task(task):
-            self._backward()
-
-    def _forward_as(self, task: int) -> Any:
-        with self._projector.task(task):
-            return self.original_forward()
-
-
-def _router_of(strategy: SupervisedTemplate) -> _Router | None:
-    owner = getattr(strategy.forward, "__self__", None)
-    return owner if isinstance(owner, _Router) else None
+        with nullcontext() if task is None else self._core.as_task(task):
+            backward()
 
 
 def _labels_of(experience: Any) -> set[int]:

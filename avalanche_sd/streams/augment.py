@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from avalanche_sd.maths.linalg import upload
+
 
 @dataclass(frozen=True, eq=False)
 class CropAndFlip:
@@ -23,9 +25,9 @@ class CropAndFlip:
         padded, device = self._padded(images), images.device
 
         # These are drawn on the CPU, so that a seed gives the same crops on every device.
-        offsets = torch.randint(2 * self.margin + 1, (2, count, 1))
-        draws = torch.cat([offsets, torch.rand(1, count, 1) < self.flips])
-        top, left, is_mirrored = draws.to(device, non_blocking=True)
+        offsets = torch.randint(2 * self.margin + 1, (2, count, 1), device="cpu")
+        draws = torch.cat([offsets, torch.rand(1, count, 1, device="cpu") < self.flips])
+        top, left, is_mirrored = upload(draws, device)
 
         rows = top + torch.arange(height, device=device)
         columns = left + torch.arange(width, device=device)

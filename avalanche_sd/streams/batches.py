@@ -18,6 +18,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from avalanche_sd.maths.linalg import upload
 from avalanche_sd.streams.conversion import examples_of
 from avalanche_sd.streams.examples import Examples
 from avalanche_sd.utils.distributed import Peers
@@ -51,11 +52,11 @@ class Batches:
     def __iter__(self) -> Iterator[list[Tensor]]:
         count = len(self.examples)
         # The order is drawn on the CPU, so that a seed gives the same order on every device.
-        order = torch.randperm(count) if self.shuffle else torch.arange(count)
+        order = (torch.randperm if self.shuffle else torch.arange)(count, device="cpu")
         rank, ranks = (self.peers.rank, self.peers.count) if self.peers else (0, 1)
         if self.peers:
             order = self.peers.broadcast(0, order)
-        order = order.to(self.examples.labels.device, non_blocking=True)
+        order = upload(order, self.examples.labels.device)
         for start, stop in pairwise(self._bounds()):
             yield self.examples.batch(order[start + rank : stop : ranks], self.training)
 

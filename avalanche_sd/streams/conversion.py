@@ -24,6 +24,7 @@ from torch.utils.data import default_collate
 from torchvision.datasets import CIFAR10, CIFAR100, EMNIST, KMNIST, MNIST, FashionMNIST
 
 from avalanche_sd.engine.batches.tagged import BatchTag, TaggedBatch
+from avalanche_sd.maths.linalg import upload
 from avalanche_sd.streams.examples import Examples, ExamplesDataset
 from avalanche_sd.streams.preprocessing import recognise
 from avalanche_sd.streams.unwrapping import NotRecognised, Part, flattened, parts_of
@@ -47,7 +48,7 @@ class _Converted(Examples):
     """Examples whose pixels are scaled to 1 before they are normalised, as torchvision does."""
 
     #: This is a tensor because CUDA divides by a number through its reciprocal, which rounds twice.
-    white: Tensor = field(default_factory=lambda: torch.tensor(255.0))
+    white: Tensor = field(default_factory=lambda: torch.tensor(255.0, device="cpu"))
 
     def batch(self, rows: Tensor, training: bool = False) -> list[Tensor]:
         # Avalanche's experiences may share a task label and a size, so rows identify no example.
@@ -89,7 +90,7 @@ def batch_loader(dataset: Any, device: torch.device) -> Callable[[Tensor], list[
         return None
     examples = found.to(device) if found.pixels.nbytes <= MAX_BYTES else found
     # The list drops the tag, with which AdNS would store its teacher's logits for these rows.
-    return lambda rows: list(examples.batch(rows.to(examples.labels.device, non_blocking=True)))
+    return lambda rows: list(examples.batch(upload(rows, examples.labels.device)))
 
 
 def _only_task(dataset: Any) -> int:
@@ -172,7 +173,7 @@ def _agrees(examples: Examples, dataset: Any) -> bool:
         # Nor may the result depend on the caller's generator, which differs between ranks.
         torch.default_generator.manual_seed(0)
         theirs = default_collate([dataset[row] for row in rows])
-    ours = examples.batch(torch.tensor(rows))
+    ours = examples.batch(torch.tensor(rows, device="cpu"))
     if [(each.shape, each.dtype) for each in theirs] != [(each.shape, each.dtype) for each in ours]:
         return False
     matches = torch.equal if examples.augmentation is None else examples.augmentation.can_give

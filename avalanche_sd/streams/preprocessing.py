@@ -37,7 +37,7 @@ def recognise(transforms: Sequence[Any], shape: Sequence[int], is_tensor: bool) 
     if PixelsPermutation in steps:
         if kinds[:2] != [ToTensor, PixelsPermutation]:
             raise NotRecognised
-        permutation = torch.as_tensor(steps[PixelsPermutation].permutation)
+        permutation = torch.as_tensor(steps[PixelsPermutation].permutation, device="cpu")
 
     dtype = torch.float32 if is_tensor else torch.get_default_dtype()
     normalize = steps.get(Normalize)
@@ -60,7 +60,7 @@ def recognise(transforms: Sequence[Any], shape: Sequence[int], is_tensor: bool) 
 
 
 def _per_channel(values: Any, channels: int, dtype: torch.dtype) -> Tensor:
-    tensor = torch.as_tensor(values, dtype=dtype)
+    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
     if tensor.shape not in ((), (1,), (channels,)):
         raise NotRecognised
     return tensor.expand(channels).clone().view(-1, 1, 1)

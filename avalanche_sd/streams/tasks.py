@@ -135,7 +135,9 @@ def rotate_images(
         raise InputError(f"examples: should be at most the {available} training images there are.")
     train = data.train.take(random.permutation(available)[:examples])
     plain = _task(train, data.test, normalisation, validation, random)
-    places = torch.arange(train.pixels[0].size, dtype=torch.float64).view(train.pixels.shape[1:])
+    places = torch.from_numpy(
+        np.arange(train.pixels[0].size, dtype=float).reshape(train.pixels.shape[1:])
+    )
     sources = [rotate(places, angle).flatten().long() for angle in angles]
     tasks = [
         {stream: replace(each, permutation=source) for stream, each in plain.items()}
@@ -168,7 +170,9 @@ def _task(
     }
     if held_out:
         streams["valid"] = train.take(rows[:held_out])
-    mean, deviation = (torch.tensor(values).view(-1, 1, 1) for values in normalisation)
+    mean, deviation = (
+        torch.tensor(values, device="cpu").view(-1, 1, 1) for values in normalisation
+    )
     return {
         stream: Examples(torch.from_numpy(pixels), torch.from_numpy(labels), 0, mean, deviation)
         for stream, (pixels, labels) in streams.items()

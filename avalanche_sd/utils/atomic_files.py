@@ -2,6 +2,8 @@
 
 import io
 import os
+import pickle
+import re
 import uuid
 import zipfile
 from collections.abc import Iterator
@@ -56,10 +58,20 @@ def write(path: Path, content: bytes, previous: Path | None = None) -> None:
 
 
 def save(path: Path, state: dict[str, Any], format: int, previous: Path | None = None) -> None:
-    """Write ``state`` atomically with ``torch.save``, together with its format version."""
+    """Write ``state`` atomically with its format version, unless ``load`` could not open it."""
     content = io.BytesIO()
-    # Loading refuses NumPy's scalars, which settings such as a learning rate often are.
-    torch.save(_without_numpy({"format": format, **state}), content)
+    try:
+        # Loading refuses NumPy's scalars, which settings such as a learning rate often are.
+        torch.save(_without_numpy({"format": format, **state}), content)
+        content.seek(0)
+        torch.load(content, "meta", weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        kind = re.search(r"GLOBAL (\S+)", str(error))
+        raise InputError(
+            f"{path} was not written, as it could not be loaded without running code: it would "
+            f"hold {kind[1] if kind else error}. Have the state_dict() of the model, the optimizer "
+            "and each plugin return only tensors and plain data."
+        ) from error
     write(path, content.getvalue(), previous)
 
 

@@ -24,15 +24,11 @@ class GradientAverager:
         self, peers: Peers, parameters: Sequence[Tensor], triggers: Sequence[Tensor]
     ) -> None:
         self._peers, self._parameters, self._is_due = peers, parameters, False
-        self._handles = [
+        self.handles = [
             trigger.register_post_accumulate_grad_hook(self._schedule)
             for trigger in (*parameters, *triggers)
             if trigger.requires_grad
         ]
-
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
 
     def _schedule(self, _: Tensor) -> None:
         self._is_due = True

@@ -4,7 +4,7 @@ import inspect
 import reprlib
 from collections.abc import Iterator
 from difflib import get_close_matches
-from typing import Annotated, Any, NamedTuple, get_args
+from typing import Annotated, Any, ClassVar, NamedTuple, get_args
 
 from pydantic import (
     BaseModel,
@@ -59,6 +59,8 @@ class Settings(BaseModel):
     """Keyword-only settings that refuse unknown keys and values out of range."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    #: The functions that the manual tells a subclass to override.
+    overridable: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, /, **values: Any) -> None:
         try:
@@ -74,12 +76,10 @@ class Settings(BaseModel):
                     f"The field {cls.__name__}.{name} would hide the function of that name in its "
                     "base class. Rename the field."
                 )
-        ours = (vars(base) for base in cls.__mro__[1:] if issubclass(base, Settings))
-        inherited = {name for each in ours for name in each if inspect.isfunction(each[name])}
         own = {name for name, value in vars(cls).items() if inspect.isfunction(value)}
-        for name in own - inherited:  # a misspelt hook would never be called
-            meant = get_close_matches(name, inherited - own, n=1, cutoff=0.85)
-            if meant and not name.startswith("_") and not meant[0].startswith("_"):
+        for name in own - {key for base in cls.__mro__[1:] for key in vars(base)}:
+            meant = get_close_matches(name, set(cls.overridable) - own, n=1, cutoff=0.85)
+            if meant and not name.startswith("_"):  # a misspelt hook would never be called
                 raise InputError(
                     f"{cls.__name__}.{name} overrides nothing. Did you mean {meant[0]!r}? If it "
                     "is a helper, start its name with an underscore."

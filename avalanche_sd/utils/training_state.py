@@ -8,6 +8,9 @@ from torch.optim import Optimizer
 
 from avalanche_sd.utils.module_tree import names_by_id
 
+#: An optimizer's options that choose its kernels. They belong to a machine, and are not restored.
+SPEED_ONLY = ("foreach", "fused", "capturable")
+
 
 def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
     """Return the optimizer's state, keyed by parameter name.
@@ -28,12 +31,25 @@ def restore_optimizer(optimizer: Optimizer, model: nn.Module, stored: dict[str, 
     """Load the state that ``optimizer_state`` returned."""
     indices = {name: index for index, name in enumerate(_names(optimizer, model))}
     groups = zip(optimizer.state_dict()["param_groups"], stored["groups"], strict=True)
+    rates = [group["lr"] for group in optimizer.param_groups]
     optimizer.load_state_dict(
         {
             "state": {indices[name]: state for name, state in stored["state"].items()},
-            "param_groups": [group | settings for group, settings in groups],
+            "param_groups": [
+                group | {key: value for key, value in saved.items() if key not in SPEED_ONLY}
+                for group, saved in groups
+            ],
         }
     )
+    filled: dict[int, float] = {}
+    for group, own in zip(optimizer.param_groups, rates, strict=True):
+        rate = group["lr"] = float(group["lr"])
+        if isinstance(
+            own, Tensor
+        ):  # a captured step reads this very tensor, which groups may share
+            group["lr"] = (own if filled.setdefault(id(own), rate) == rate else own.clone()).fill_(
+                rate
+            )
 
 
 def generator_states(device: torch.device) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from torch.func import functional_call
 from avalanche_sd import Projector
 from avalanche_sd.engine.layers import Layer, find_layers
 from avalanche_sd.maths.bases import stack
+from avalanche_sd.projector import core_of
 from avalanche_sd.utils.module_tree import names_by_id, parameters_of
 
 
@@ -22,7 +23,7 @@ class Textbook(SupervisedTemplate):
         self._names, parameters = names_by_id(self.model), parameters_of(self.model)
         self._projectors: dict[Layer, Tensor] = {}
         self._regions: dict[Layer, list[tuple[Tensor, Tensor]]] = {}
-        for name, constraints in projector.constraints().items():
+        for name, constraints in core_of(projector).protection.constraints.items():
             layer, identity = layers[name], torch.eye(layers[name].size)
             dense = [c.gain * (identity - c.basis * c.strengths @ c.basis.T) for c in constraints]
             self._projectors[layer] = torch.stack(dense).to(layer.weight)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from avalanche_sd.engine.batches.tagged import copy_to
-from avalanche_sd.engine.enforcement.tensor_version import TensorVersion
 from avalanche_sd.errors import InputError
 from avalanche_sd.utils.eval_mode import training_branches
 from avalanche_sd.utils.module_tree import unwrapped
 from avalanche_sd.utils.nested import map_leaves, map_tensors, tensors_in
+from avalanche_sd.utils.tensor_version import TensorVersion
 
 Forward = Callable[[Any], Any]
 Mask = Callable[[Any], Tensor | None]

@@ -1,7 +1,7 @@
 """Runs forward passes to record each layer's input covariance, and which other tensors are used."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,11 +29,15 @@ class Captured(NamedTuple):
     covariances: dict[str, list[Covariance]]
     #: Names of the parameters and buffers used other than as a captured layer's weight or bias.
     others: set[str]
+    #: By layer, the names of other modules that applied its weight without calling its module.
+    callers: Mapping[str, set[str]]
 
     def pooled(self, peers: Peers) -> "Captured":
         """Combine the records of all ranks, summing the covariances. Every rank must call this."""
-        seen = list(peers.all_gather([sorted(names) for names in self]))
-        layers, others = (set().union(*per_rank) for per_rank in zip(*seen, strict=True))
+        pairs = [(name, caller) for name, own in self.callers.items() for caller in own]
+        seen = list(peers.all_gather([sorted(self.covariances), sorted(self.others), pairs]))
+        layers, others, all_pairs = (set().union(*ranks) for ranks in zip(*seen, strict=True))
+        callers = {name: {b for a, b in all_pairs if a == name} for name, _ in sorted(all_pairs)}
         covariances: dict[str, list[Covariance]] = {}
         for name in sorted(layers):
             own = [group.matrix for group in self.covariances.get(name, ())]
@@ -42,7 +46,7 @@ class Captured(NamedTuple):
                 if name in covariances:
                     groups = [a + b for a, b in zip(covariances[name], groups, strict=True)]
                 covariances[name] = groups
-        return Captured(covariances, others)
+        return Captured(covariances, others, callers)
 
 
 def capture(
@@ -74,7 +78,11 @@ def capture(
         switched = used_in_switching_modes(model)
     # Run eagerly, since the observer cannot see the operators inside a compiled graph. The rounding
     # of TF32 would add directions to the covariances that the inputs do not have.
-    with evaluating(model), torch.compiler.set_stance("force_eager"), without_tf32():
+    with (
+        evaluating(model),
+        torch.compiler.set_stance("force_eager"),
+        without_tf32(layers_too=False),
+    ):
         for batch in batches:
             recorder.mask = padding.mask_of(batch)
             with torch.set_grad_enabled(differentiate is not None):
@@ -86,7 +94,7 @@ def capture(
         ran = [layer for layer in layers if layer.name in covariances]
         seen = {*observer.others, *added, *(names[id(p)] for each in ran for p in each.parameters)}
         hidden = used_out_of_sight(runner, batch, observer.called, seen)
-    return Captured(covariances, observer.others | switched | hidden)
+    return Captured(covariances, observer.others | switched | hidden, observer.callers)
 
 
 class _Recorder:

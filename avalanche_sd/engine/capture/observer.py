@@ -4,9 +4,10 @@ It intercepts torch functions, since module hooks would miss a weight that is us
 module's ``forward``.
 """
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from avalanche_sd.engine.layers import Layer, attention
 from avalanche_sd.engine.layers.registered import Registered
+from avalanche_sd.maths.precision import without_tf32
 from avalanche_sd.utils.module_tree import modules_of, names_by_id
 from avalanche_sd.utils.nested import tensors_in
 
@@ -33,6 +35,8 @@ _CASTS = {"to", "type", "type_as", "float", "double", "contiguous", "requires_gr
 _READERS = {"__setitem__", "item", "tolist", "numpy", "data_ptr"} | {
     f"__{kind}__" for kind in ("array", "bool", "float", "index", "int")
 }
+# The functions for which cuDNN uses TF32 by default.
+_CUDNN = re.compile("conv|lstm|gru|rnn")
 
 
 class Use(NamedTuple):
@@ -68,14 +72,18 @@ class Observer(TorchFunctionMode):
         self.others: set[str] = set()
         #: Names of the modules that were called and have parameters of their own.
         self.called: set[str] = set()
+        #: By layer, the names of the modules that applied its weight outside its known callers.
+        self.callers: dict[str, set[str]] = defaultdict(set)
+        self._running: list[tuple[str, nn.Module]] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Observe the forward passes that run inside this context."""
         with ExitStack() as hooks:
             for name, module in modules_of(self._model).items():
-                if module._parameters:
+                if module._parameters or module._modules:
                     hooks.enter_context(module.register_forward_pre_hook(partial(self._ran, name)))
+                    hooks.enter_context(module.register_forward_hook(self._done, always_call=True))
             for layer in self._layers.values():
                 if isinstance(layer, Registered):
                     module = layer.module
@@ -88,7 +96,10 @@ class Observer(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        with without_tf32() if _CUDNN.match(getattr(func, "__name__", "")) else nullcontext():
+            return self._observe(func, args, kwargs or {})
+
+    def _observe(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is attention.ATTEND:
             return self._attend(attention.arguments_of(args, kwargs))
         if func is torch.addmm:
@@ -153,11 +164,19 @@ class Observer(TorchFunctionMode):
     def _leave(self, layer: Registered, *_: Any) -> None:
         self._excused.subtract(map(id, layer.parameters))
 
-    def _ran(self, name: str, *_: Any) -> None:
-        self.called.add(name)
+    def _ran(self, name: str, module: nn.Module, *_: Any) -> None:
+        self._running.append((name, module))
+        if module._parameters:
+            self.called.add(name)
+
+    def _done(self, module: nn.Module, *_: Any) -> None:
+        if self._running and self._running[-1][1] is module:
+            self._running.pop()
 
     def _use(self, use: Use) -> Tensor:
         self._note([use.input] if use.bias is use.layer.bias else [use.input, use.bias])
+        if self._running and not any(each in use.layer.callers for _, each in self._running):
+            self.callers[use.layer.name].add(self._running[-1][0])
         return self._visit(use)
 
     def _note(self, arguments: Any) -> None:

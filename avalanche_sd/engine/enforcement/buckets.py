@@ -7,10 +7,10 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from avalanche_sd.engine.enforcement.tensor_version import TensorVersion
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.operator import Operator
+from avalanche_sd.utils.tensor_version import TensorVersion
 
 #: A bucket with larger weights allocates its buffers in each step, which then takes little time
 #: beside its products. Smaller ones keep them.

@@ -1,63 +1,62 @@
-"""Freezes buffers. They change in the forward pass, so optimizer hooks cannot protect them."""
+"""Freezes buffers. They change in the forward pass, so optimizer hooks cannot protect them.
+
+Norm layers are kept in evaluation mode. Other modules get a temporary copy of each buffer during
+their call.
+
+Non-persistent buffers and integer buffers with several elements are not frozen, and are only
+checked by ``DriftDetector``: a module may rely on a cache growing, and quantised weights are too
+large to copy in each call.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from avalanche_sd.engine.enforcement.hooks import LocalHook
+from avalanche_sd.engine.installed import Installed, Scope
 from avalanche_sd.engine.layers.norms import NORMS, Statistics
-from avalanche_sd.utils.module_tree import joined, modules_of
+from avalanche_sd.utils.module_tree import joined, modules_of, unwrapped
+
+#: By module, the buffers to copy. A norm layer's running statistics are not copied.
+Frozen = dict[nn.Module, list[str]]
 
 
-class FrozenBuffers:
-    """Installs forward hooks that keep buffers from changing.
-
-    Norm layers are kept in evaluation mode. Other modules get a temporary copy of each buffer
-    during their call.
-
-    Non-persistent buffers and integer buffers with several elements are not frozen, and are only
-    checked by ``DriftDetector``: a module may rely on a cache growing, and quantised weights are
-    too large to copy in each call.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        #: The hook handles, by module and names of the copied buffers. A norm layer's running
-        #: statistics are not copied.
-        self._hooks: dict[tuple[nn.Module, tuple[str, ...]], list[RemovableHandle]] = {}
-
-    def hold(self, names: Collection[str]) -> None:
-        """Freeze the buffers with these names, and unfreeze all others."""
-        wanted: dict[nn.Module, list[str]] = defaultdict(list)
-        for path, module in modules_of(self._model).items():
-            for key, tensor in module._buffers.items():
-                if tensor is None or joined(path, key) not in names:
-                    continue
-                is_cache = key in module._non_persistent_buffers_set
-                if isinstance(module, NORMS) and key in ("running_mean", "running_var"):
-                    wanted.setdefault(module, [])
-                elif not is_cache and (tensor.is_floating_point() or tensor.numel() == 1):
-                    wanted[module].append(key)
-        self._rehook({(module, tuple(keys)) for module, keys in wanted.items()})
-
-    def _rehook(self, wanted: set[tuple[nn.Module, tuple[str, ...]]]) -> None:
-        for module, keys in self._hooks.keys() - wanted:
-            for handle in self._hooks.pop((module, keys)):
-                handle.remove()
-            if isinstance(module, NORMS):
-                module.training = self._model.training
-            if isinstance(module, Statistics):
-                module.is_frozen = False
-        if new := wanted - self._hooks.keys():
-            self._hooks.update({(module, keys): _hook(module, keys) for module, keys in new})
-            torch.compiler.reset()  # an already compiled graph would skip the new hooks
+def buffers_named(model: nn.Module, names: Collection[str]) -> Frozen:
+    wanted: Frozen = defaultdict(list)
+    for path, module in modules_of(model).items():
+        for key, tensor in module._buffers.items():
+            if tensor is None or joined(path, key) not in names:
+                continue
+            is_cache = key in module._non_persistent_buffers_set
+            if isinstance(module, NORMS) and key in ("running_mean", "running_var"):
+                wanted.setdefault(module, [])
+            elif not is_cache and (tensor.is_floating_point() or tensor.numel() == 1):
+                wanted[module].append(key)
+    return wanted
 
 
-def _hook(module: nn.Module, keys: tuple[str, ...]) -> list[RemovableHandle]:
+def freeze(installed: Installed, model: nn.Module, frozen: Frozen) -> None:
+    """Freeze these buffers, and unfreeze all others."""
+    installed.close(scope := Scope.FROZEN_BUFFERS)
+    for module in frozen:
+        if isinstance(module, NORMS):
+            installed.undoing(scope, partial(_follow_mode, module, unwrapped(model)))
+        if isinstance(module, Statistics):
+            installed.attribute(scope, module, "is_frozen", True)
+    handles = [handle for module, keys in frozen.items() for handle in _hook(module, keys)]
+    installed.hooks(scope, handles, recompiles=True)
+
+
+def _follow_mode(norm: nn.Module, model: nn.Module) -> None:
+    # A model that holds its projector is still empty when a copy of the projector is restored.
+    vars(norm)["training"] = vars(model).get("training", True)
+
+
+def _hook(module: nn.Module, keys: list[str]) -> list[RemovableHandle]:
     originals: dict[str, Any] = {}
 
     def lend_copies(*_: Any) -> None:
@@ -67,9 +66,6 @@ def _hook(module: nn.Module, keys: tuple[str, ...]) -> list[RemovableHandle]:
         for key in keys:
             original = originals.setdefault(key, module._buffers[key])
             module._buffers[key] = None if original is None else original.clone()
-
-    if isinstance(module, Statistics):
-        module.is_frozen = True
 
     def take_back(*_: Any) -> None:
         module._buffers.update(originals)

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from avalanche_sd.engine.enforcement.hooks import LocalHook
 from avalanche_sd.engine.enforcement.soft_drift import SoftDrift
+from avalanche_sd.engine.installed import Installed, Scope
 from avalanche_sd.engine.layers import Layer, find_layers
 from avalanche_sd.engine.layers.adapters import adapters_in
 from avalanche_sd.errors import ProjectionWarning, abridge
@@ -39,15 +39,14 @@ class DriftDetector:
     written between two steps.
     """
 
-    def __init__(self) -> None:
-        self._loading_hooks: list[RemovableHandle] = []
+    def __init__(self, installed: Installed) -> None:
+        self._installed = installed
         self._probes: dict[Constraint, Tensor | None] = {}
         self._parameters: list[Tensor] = []
         self._steps = self._last_version = 0
         self._has_reason = False
         self.mark(nn.Module(), {}, ())
 
-    @torch.inference_mode(False)  # its buffers are updated in later steps
     def mark(
         self,
         model: nn.Module,
@@ -55,39 +54,34 @@ class DriftDetector:
         held: Collection[str],
     ) -> None:
         """Take the model as it is now for the one whose outputs must stay."""
-        self.stop_expecting_weights()
-        layers = find_layers(model)
-        self._model, self._constraints, self._is_partly_loaded = model, constraints, False
+        self._installed.close(Scope.LOADING)
+        self._model, self._constraints = model, constraints
         self._held = sorted(name for name in held if not _MEANT_TO_CHANGE.search(name))
         self._probes = {
             each: self._probes[each] if each in self._probes else _protected_input(each)
             for groups in constraints.values()
             for each in groups
         }
+        self.mark_again()
+
+    @torch.inference_mode(False)  # its buffers are updated in later steps
+    def mark_again(self) -> None:
+        """Take new fingerprints of the same tensors, after a change that is no drift."""
+        layers, constraints = find_layers(self._model), self._constraints
         self._marks, self._soft = self._measure(layers), SoftDrift(layers, constraints)
+        self._is_partly_loaded = False
         self._trained_adapters = {
             each.up.name for each in adapters_in(layers) if constraints and not each.is_fresh
         }
-
-    def mark_again(self) -> None:
-        """Take new fingerprints of the same tensors, after a change that is no drift."""
-        hooks, self._loading_hooks = self._loading_hooks, []
-        self.mark(self._model, self._constraints, self._held)
-        self._loading_hooks = hooks
 
     def expect_weights(self) -> None:
         """Until the next step, loading a state dict into the model or a part of it is no drift.
 
         The weights that belong to a projector's state may be loaded after that state.
         """
-        self.stop_expecting_weights()
-        hook = LocalHook(self._after_loading)
-        modules = modules_of(self._model).values()
-        self._loading_hooks = [each.register_load_state_dict_post_hook(hook) for each in modules]
-
-    def stop_expecting_weights(self) -> None:
-        while self._loading_hooks:
-            self._loading_hooks.pop().remove()
+        hook, modules = LocalHook(self._after_loading), modules_of(self._model).values()
+        handles = (each.register_load_state_dict_post_hook(hook) for each in modules)
+        self._installed.hooks(Scope.LOADING, handles)
 
     def follow(self, layers: Mapping[str, Layer], held: Sequence[Tensor]) -> None:
         """Watch the steps of these layers and frozen parameters, which the model has now."""
@@ -99,7 +93,7 @@ class DriftDetector:
     def before_update(self) -> None:
         if self._is_partly_loaded:
             self.mark_again()
-        self.stop_expecting_weights()
+        self._installed.close(Scope.LOADING)
         self._has_reason |= self._version() != self._last_version
         self._soft.before_update()
 
@@ -143,9 +137,6 @@ class DriftDetector:
                 stacklevel=2,
             )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_loading_hooks": []}
-
     def _after_loading(self, module: nn.Module, _: Any) -> None:
         # Each module reports, and the model last. Marking anew for each would take quadratic time.
         self._is_partly_loaded = True
@@ -167,7 +158,7 @@ class DriftDetector:
                 or all(p is None for p in probes)
             ):
                 continue
-            zero = torch.zeros(layer.size, dtype=torch.float64)
+            zero = groups[0].basis.new_zeros(layer.size)
             probe = torch.stack([zero if each is None else each for each in probes])
             matrix = layer.join(layer.parameters).float()
             # Multiply and sum, since autocast would lower the precision of a matmul.
@@ -187,5 +178,5 @@ class DriftDetector:
 def _protected_input(constraint: Constraint) -> Tensor | None:
     """Return a random unit vector in the span of the hard directions, if there are any."""
     is_hard, generator = constraint.strengths == 1, torch.Generator().manual_seed(0)
-    weights = torch.randn(len(is_hard), generator=generator, dtype=torch.float64) * is_hard
+    weights = torch.empty_like(constraint.strengths).normal_(generator=generator) * is_hard
     return nn.functional.normalize(constraint.basis @ weights, dim=0) if is_hard.any() else None

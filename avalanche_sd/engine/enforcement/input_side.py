@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_sd.engine.enforcement.graph import Product
-from avalanche_sd.engine.enforcement.tensor_version import TensorVersion
 from avalanche_sd.maths.precision import exact_products, rounds_products
 from avalanche_sd.utils.distributed import is_distributed
+from avalanche_sd.utils.tensor_version import TensorVersion
 
 
 class InputSide:

@@ -96,8 +96,20 @@ def restart_lbfgs(optimizer: Optimizer) -> None:
         vars(optimizer)["_numel_cache"] = None
 
 
-def start_momentum(optimizer: Optimizer, group: Group, parameter: Tensor) -> None:
-    """Prepare for a new parameter. Fused SGD fails if only some in a group have momentum yet."""
+def add_to_group(optimizer: Optimizer, group: Group, parameter: Tensor, name: str) -> None:
+    restart_lbfgs(optimizer)
+    # Fused SGD fails if only some parameters of a group have momentum yet.
     states = (optimizer.state.get(each, {}) for each in group["params"])
     if group.get("fused") and any(each.get("momentum_buffer") is not None for each in states):
         optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    group["params"].append(parameter)
+    group.get("param_names", []).append(name)
+
+
+def remove_from_groups(optimizer: Optimizer, parameter: Tensor) -> None:
+    for group in optimizer.param_groups:
+        for index in reversed(range(len(group["params"]))):
+            if group["params"][index] is parameter:
+                restart_lbfgs(optimizer)
+                optimizer.state.pop(group["params"].pop(index), None)
+                del group.get("param_names", [])[index : index + 1]

@@ -16,8 +16,8 @@ from torch import Tensor
 from avalanche_sd.engine.enforcement.buckets import Bucket, Slot
 from avalanche_sd.engine.enforcement.graph import sole_products
 from avalanche_sd.engine.enforcement.input_side import InputSide
-from avalanche_sd.engine.enforcement.tensor_version import TensorVersion
 from avalanche_sd.maths.precision import exact_products
+from avalanche_sd.utils.tensor_version import TensorVersion
 
 _Chosen = Mapping[Bucket, Sequence[Slot]]
 

@@ -1,11 +1,13 @@
 """Checks optimizer wrappers, such as Lookahead, that may write weights of their own."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from avalanche_sd.engine.installed import Installed, Scope
 from avalanche_sd.errors import InputError
 
 
@@ -16,29 +18,22 @@ class WrapperCheck:
     remembered outputs. An older one may hold weights from before, so its write is undone.
     """
 
-    def __init__(self, wrapper: Any, inner: Optimizer) -> None:
+    def __init__(self, installed: Installed, wrapper: Any, inner: Optimizer) -> None:
         #: Whether a task has been remembered since the wrapper was attached.
         self.is_stale = False
-        self.wrapper, self._step, self._own_step = wrapper, wrapper.step, vars(wrapper).get("step")
+        self.wrapper = wrapper
         self._projected: list[tuple[Tensor, Tensor]] = []
-        self._handle = inner.register_step_post_hook(self._after_inner_step)
-        wrapper.step = self._checked_step
-
-    def remove(self) -> None:
-        self._handle.remove()
-        self.is_stale = False
-        if vars(self.wrapper).get("step") == self._checked_step:  # a scheduler may have wrapped it
-            del self.wrapper.step
-            if self._own_step is not None:
-                self.wrapper.step = self._own_step
+        handle = inner.register_step_post_hook(self._after_inner_step)
+        installed.hooks(Scope.ATTACHMENT, [handle], is_copied=False)
+        installed.wrap(Scope.ATTACHMENT, wrapper, "step", self._checked_step, is_copied=False)
 
     def _after_inner_step(self, inner: Optimizer, *_: Any) -> None:
         groups = inner.param_groups if self.is_stale else []
         self._projected = [(p, p.detach().clone()) for group in groups for p in group["params"]]
 
-    def _checked_step(self, *args: Any, **kwargs: Any) -> Any:
+    def _checked_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._projected = []
-        result = self._step(*args, **kwargs)
+        result = step(*args, **kwargs)
         pairs, self._projected = self._projected, []
         if not all(torch.equal(parameter, values) for parameter, values in pairs):
             for parameter, values in pairs:

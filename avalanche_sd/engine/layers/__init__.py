@@ -1,7 +1,7 @@
 """Finds the layers of a model whose weight updates can be projected."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import nn
 
@@ -12,7 +12,7 @@ from avalanche_sd.engine.layers.linear import Linear, TransposedLinear
 from avalanche_sd.engine.layers.registered import Registered
 from avalanche_sd.utils.module_tree import modules_of
 
-__all__ = ["Layer", "find_layers"]
+__all__ = ["Layer", "add_callers", "find_layers"]
 
 
 def find_layers(model: nn.Module) -> dict[str, Layer]:
@@ -31,6 +31,17 @@ def find_layers(model: nn.Module) -> dict[str, Layer]:
         if owners[id(layer.bias)] > 1:
             layer.bias = None
     return {layer.name: layer for layer in by_weight.values()}
+
+
+def add_callers(
+    layers: dict[str, Layer], model: nn.Module, callers: Mapping[str, Iterable[str]]
+) -> dict[str, Layer]:
+    """Tell each layer which further modules apply its weight, and return the layers."""
+    modules = modules_of(model) if callers else {}
+    for name in layers.keys() & callers.keys():
+        others = (modules[other] for other in callers[name] if other in modules)
+        layers[name].callers = list(dict.fromkeys([*layers[name].callers, *others]))
+    return layers
 
 
 def _layers_of(name: str, module: nn.Module) -> Iterator[Layer]:

@@ -39,7 +39,7 @@ def attention_layers(name: str, module: nn.MultiheadAttention) -> Iterator[Layer
             yield Linear(joined(name, projection), module, f"{projection}_weight", None)
     if "weight" in module.out_proj._parameters:
         output = Linear(joined(name, "out_proj"), module.out_proj)
-        output.caller = module
+        output.callers = [module]
         yield output
 
 

@@ -40,8 +40,8 @@ class Layer:
         self, name: str, module: nn.Module, weight: str = "weight", bias: str | None = "bias"
     ) -> None:
         self.name, self.module = name, module
-        #: The module during whose call the weight is applied.
-        self.caller = module
+        #: The modules during whose calls the weight is applied.
+        self.callers = [module]
         own: dict[Any, Any] = module._parameters
         self.weight: Tensor = own[weight]
         self.bias: Tensor | None = own.get(bias)
@@ -78,7 +78,7 @@ class Layer:
 
         If so, the module's hooks see exactly the input and output of the matrix product.
         """
-        return type(self.module).forward is nn.Linear.forward and self.caller is self.module
+        return type(self.module).forward is nn.Linear.forward and self.callers == [self.module]
 
     def rows(self, input: Tensor, *args: Any, **kwargs: Any) -> Rows:
         """Return the input rows of one call of an operator, without the constant for the bias.

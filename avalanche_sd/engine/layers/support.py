@@ -7,7 +7,12 @@ from avalanche_sd.errors import InputError
 
 
 def check_supported(model: nn.Module) -> None:
-    """Raise ``InputError`` for sharded, multi-device ``DataParallel`` or TorchScript modules."""
+    """Raise ``InputError`` for a model that is sharded, on several devices or TorchScript."""
+    if len(devices := {str(each.device) for each in model.parameters() if each.requires_grad}) > 1:
+        raise InputError(
+            f"The model trains on several devices, {' and '.join(sorted(devices))}, but projection "
+            "needs it on one. Move it there, and use DistributedDataParallel for more."
+        )
     for name, module in model.named_modules():
         where = f"The module {name!r}" if name else "The model"
         own = list(module.parameters(recurse=False))

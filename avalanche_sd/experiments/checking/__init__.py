@@ -55,6 +55,7 @@ def check(device_name: str | None, methods: Sequence[str], out: Path | None) -> 
     if out is not None and out.exists() and not _is_own(out):
         raise InputError(f"--out: {out} exists, and is no table of this command. Choose another.")
 
+    machine.make_current(device)
     naive_seconds: dict[bool, float] = {}
     rows = []
     for name in methods or VARIANTS:

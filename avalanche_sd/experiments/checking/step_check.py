@@ -7,14 +7,14 @@ from torch import Tensor
 
 from avalanche_sd.engine.layers import Layer, find_layers
 from avalanche_sd.maths.linalg import to_cpu_float64
-from avalanche_sd.projector import Projector
+from avalanche_sd.projector import Projector, core_of
 
 
 class StepCheck:
     """Collects the relative error of each layer's steps. Build it before the projector attaches."""
 
     def __init__(self, projector: Projector, optimizer: torch.optim.Optimizer) -> None:
-        self._projector, self._optimizer = projector, optimizer
+        self._protection, self._optimizer = core_of(projector).protection, optimizer
         self._layers = find_layers(projector.model)
         self._unconstrained: dict[str, Tensor] = {}
         self.errors: list[float] = []
@@ -24,7 +24,7 @@ class StepCheck:
         """Note the weights, and the gradients as they are without a projector."""
         self._before, self._gradients = self._values(), {}
         self._unconstrained.clear()
-        for name in self._projector.constraints():
+        for name in self._protection.constraints:
             layer = self._layers[name]
             if layer.weight.requires_grad:
                 own = torch.autograd.grad(
@@ -38,7 +38,7 @@ class StepCheck:
         is_sgd = isinstance(self._optimizer, torch.optim.SGD)
         # A gradient scaler may have skipped the step.
         for name, gradient in self._gradients.items() if self._unconstrained else ():
-            (constraint,) = self._projector.constraints()[name]
+            (constraint,) = self._protection.constraints[name]
             raw = -rate * gradient if is_sgd else self._unconstrained[name] - before[name]
             removed = raw @ constraint.basis * constraint.strengths @ constraint.basis.T
             error = (after[name] - before[name] - constraint.gain * (raw - removed)).norm()

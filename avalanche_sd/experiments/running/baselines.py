@@ -61,6 +61,15 @@ class Baseline:
 class EWC(Baseline, plugins.EWCPlugin):
     stored = ("saved_params", "importances")
 
+    def compute_importances(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # Avalanche differentiates in evaluation mode, which cuDNN refuses for a recurrent layer.
+        cudnn, was_enabled = torch.backends.cudnn, torch.backends.cudnn.enabled
+        cudnn.enabled &= not any(isinstance(each, nn.RNNBase) for each in model.modules())
+        try:
+            return super().compute_importances(model, *args, **kwargs)
+        finally:
+            cudnn.enabled = was_enabled
+
 
 class MAS(Baseline, plugins.MASPlugin):
     stored = ("params", "importance")

@@ -60,7 +60,7 @@ class EpochCheckpoints(SupervisedPlugin):
             strategy.stop_training()  # Avalanche's loop counts from 0 even after resuming
         elif strategy.clock.train_exp_epochs:
             if plugin is not None:  # saved or not, so that the result does not depend on the time
-                plugin.projector.discard_rounding_residuals()
+                plugin.core.guard.discard_rounding_residuals()
             self._save_if_due(strategy)
 
     def _save_if_due(self, strategy: SupervisedTemplate) -> None:
@@ -88,7 +88,8 @@ def _state(strategy: SupervisedTemplate) -> EpochState:
 
 
 def _restore(strategy: SupervisedTemplate, state: EpochState) -> None:
-    strategy.model.load_state_dict(state["model"])
+    # An earlier release did not store InfLoRA's A, which has then been computed again.
+    strategy.model.load_state_dict(strategy.model.state_dict() | state["model"])
     training_state.restore_optimizer(strategy.optimizer, strategy.model, state["optimizer"])
     training_state.restore_generators(
         state["generators"][Peers(strategy.model).rank], strategy.device

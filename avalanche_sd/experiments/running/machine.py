@@ -41,6 +41,12 @@ def choose_devices(names: Sequence[str]) -> list[torch.device]:
     return [each for one in chosen for each in (every_gpu if str(one) == "cuda" else [one])]
 
 
+def make_current(device: torch.device) -> None:
+    """Select a numbered GPU. PyTorch's own checks would otherwise take memory on the first."""
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from returning freed memory to the kernel.
 

@@ -98,7 +98,7 @@ class Run:
             "accuracy_matrix": setup.accuracy.result(),
             **self._record,
             **self._extension_reports(),
-            "warnings": setup.projector.concerns() if setup.projector else [],
+            "warnings": list(setup.core.protection.overview().concerns()) if setup.core else [],
             "stores_old_data": None if self._config.plugins else method.stores_old_data,
             "state_bytes": self._state_bytes(),
             "peak_memory_bytes": machine.peak_memory(self._strategy.device),
@@ -179,8 +179,7 @@ class Run:
         return not (config.plugins or isinstance(config.method, Imported) or self._pieces)
 
     def _can_resume_within_a_task(self) -> bool:
-        projector = self._setup.projector
-        extensions = projector.extensions if projector else None
+        extensions = self._setup.core.extensions if self._setup.core else None
         stateful = [each for each in (self._setup.baseline, extensions) if each is not None]
         return self._can_resume() and all(each.resumes_within_a_task for each in stateful)
 

@@ -11,7 +11,7 @@ from avalanche.training.plugins import EvaluationPlugin
 from avalanche_sd.errors import InputError, abridge
 from avalanche_sd.experiments.config.method_configs import Imported
 from avalanche_sd.experiments.config.schema import Config, Facts
-from avalanche_sd.experiments.running import catalog, classifying, online, sizing, torchrun
+from avalanche_sd.experiments.running import catalog, classifying, machine, online, sizing, torchrun
 from avalanche_sd.experiments.running.baselines import baseline_of
 from avalanche_sd.experiments.running.calibration import Calibration
 from avalanche_sd.experiments.running.compiling import check_compiler
@@ -40,6 +40,8 @@ class Setup:
         trains: bool = True,
     ) -> None:
         sizing.check_tasks(config)
+        if trains:
+            machine.make_current(device)
         self.config = config
         self.accuracy, self.dimensions = AccuracyMatrix(), SubspaceDimensions()
         self.overlaps = TaskOverlap()
@@ -82,6 +84,7 @@ class Setup:
 
         plugin = plugin_of(self.strategy)
         self.projector = plugin.projector if plugin else None
+        self.core = plugin.core if plugin else None
         self.baseline = baseline_of(self.strategy)
         if self.baseline is not None and torchrun.processes() > 1:
             raise InputError(

@@ -35,7 +35,7 @@ def _is_defined(setup: Setup) -> bool:
     return bool(first and later) and not (
         any(classes != first for classes in later)
         or any(isinstance(module, DynamicModule | TaskNormNetwork) for module in modules)
-        or (setup.projector is not None and setup.projector.extensions.needs_task_labels)
+        or (setup.core is not None and setup.core.extensions.needs_task_labels)
         or any(map(is_lazy, setup.strategy.model.parameters()))  # running it would initialise it
         or setup.classifier is not None
         or isinstance(setup.config.method, Imported)  # it may have no classifier before it trains

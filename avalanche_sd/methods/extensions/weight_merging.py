@@ -86,7 +86,7 @@ def _optimal(
 
 def _old_precision(precision: Mapping[str, Tensor], name: str, like: Tensor) -> Tensor:
     """Return a parameter's Λ, with zeros where it is new or has grown, as a classifier does."""
-    padded = torch.zeros(like.shape, dtype=torch.float32)
+    padded = torch.zeros_like(like, dtype=torch.float32)
     if name in precision:
         padded[tuple(map(slice, precision[name].shape))] = precision[name]
     return padded

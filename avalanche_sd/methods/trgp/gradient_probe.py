@@ -9,9 +9,9 @@ from torch import Tensor
 
 from avalanche_sd.engine.batches.runner import BatchRunner, nothing_arrived
 from avalanche_sd.engine.layers import Layer
+from avalanche_sd.engine.override import WeightOverride
 from avalanche_sd.errors import NumericalError
 from avalanche_sd.maths.linalg import to_cpu_float64
-from avalanche_sd.methods.trgp.scaled_layer import substituted
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.eval_mode import evaluating
 from avalanche_sd.utils.nested import tensors_in
@@ -22,9 +22,9 @@ def probe_gradients(
 ) -> dict[str, Tensor]:
     """Return the loss's gradient as ``[groups, out, d]``, for each layer that can be rescaled.
 
-    A weight is rescaled only during its module's call, so one that is also used elsewhere cannot
-    be. To find those, copies stand in for the weights during the calls. A weight that still gets a
-    gradient itself is used elsewhere, and its layer is left out.
+    A weight is rescaled only during the calls that remembered tasks have used it in. So copies
+    stand in for the weights there. A weight that still gets a gradient itself is used elsewhere
+    too, and its layer is left out.
     """
     peers = Peers(runner.model)
     with peers.fail_together():
@@ -43,14 +43,21 @@ def probe_gradients(
     return {name: sums[name] / examples for name in names}
 
 
+class _StandIn(WeightOverride):
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer)
+        self.copies = [part.detach().requires_grad_() for part in layer.parameters]
+
+    def effective_parameters(self) -> list[Tensor]:
+        return self.copies
+
+
 def _summed_gradients(
     layers: Sequence[Layer], runner: BatchRunner, batches: Iterable[Any]
 ) -> tuple[dict[str, Tensor], list[str], int]:
     """Return the copies' gradients, the layers also used elsewhere, and the number of examples."""
-    stand_ins = {
-        layer.name: [part.detach().requires_grad_() for part in layer.parameters]
-        for layer in layers
-    }
+    overrides = list(map(_StandIn, layers))
+    stand_ins = {each.layer.name: each.copies for each in overrides}
     leaves = [part for layer in layers for part in (*stand_ins[layer.name], layer.weight)]
     sums: dict[int, Tensor] = {}
     examples = 0
@@ -58,8 +65,8 @@ def _summed_gradients(
         stack.enter_context(evaluating(runner.model))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for layer in layers:
-            stack.enter_context(substituted(layer, stand_ins[layer.name]))
+        for override in overrides:
+            stack.enter_context(override.hooked())
         for batch in batches:
             loss, size = runner.loss(batch), len(next(tensors_in(batch)))
             examples += size

@@ -14,8 +14,7 @@ class Region:
 
     Each subspace is a subset of the columns of the layer's basis, and related tasks share most of
     their columns. So rows are projected onto the union of the columns once, rather than once for
-    each task. Both methods return ``rows + Σ_j rows S_j offsets_j S_jᵀ``, for rows of shape
-    ``[groups, n, d]``.
+    each task.
 
     Args:
         bases: Each group's basis.
@@ -36,9 +35,11 @@ class Region:
         #: For each old task, the row of each of its directions among all groups' ``_directions``.
         self._places = []
         for space in spaces:
-            places = torch.full((len(space), max(map(len, space))), spare)
+            places = torch.full((len(space), max(map(len, space))), spare, device="cpu")
             for group, (own, union) in enumerate(zip(space, unions, strict=True)):
-                places[group, : len(own)] = torch.searchsorted(*map(torch.tensor, (union, own)))
+                places[group, : len(own)] = torch.searchsorted(
+                    *map(places.new_tensor, (union, own))
+                )
                 places[group] += group * (spare + 1)
             self._places.append(upload(places, like.device))
         self._zero = like.new_zeros(()).expand(len(bases) * (spare + 1) ** 2)
@@ -48,11 +49,14 @@ class Region:
         return (self._directions.device, self._directions.dtype) == (weight.device, weight.dtype)
 
     def prepare_merging(self) -> None:
-        """Keep the index that ``scale_many`` needs. It is as large as the matrices themselves."""
+        """Keep the index that ``scale_weight`` needs. It is as large as the matrices themselves."""
         self._cells = self._cells or self._cells_by_pair()
 
-    def scale_many(self, rows: Tensor, offsets: Sequence[Tensor]) -> Tensor:
-        """Add the offsets up in one matrix first, which takes the fewest operators and products."""
+    def scale_weight(self, rows: Tensor, offsets: Sequence[Tensor]) -> Tensor:
+        """Return ``rows + Σ_j rows S_j offsets_j S_jᵀ``, for rows of shape ``[groups, n, d]``.
+
+        The offsets are added up in one matrix first, which takes the fewest operators and products.
+        """
         merged, width = self._zero, self._directions.shape[1]
         # With two terms at most for each cell, the sum does not depend on a GPU's order of adding.
         for pair, cells in enumerate(self._cells or self._cells_by_pair()):
@@ -62,16 +66,20 @@ class Region:
         changes = torch.bmm(coordinates, merged.view(-1, width, width))
         return torch.baddbmm(rows, changes, self._directions)
 
-    def scale_few(self, rows: Tensor, offsets: Sequence[Tensor]) -> Tensor:
-        """Apply each offset by itself. For a few rows, merging would cost more than that."""
+    def scale_inputs(self, inputs: Tensor, offsets: Sequence[Tensor]) -> Tensor:
+        """Scale a layer's inputs, so that its own weight gives the scaled one's outputs.
+
+        Each offset is applied by itself. For a few rows, merging would cost more than that.
+        """
+        rows = inputs.reshape(1, -1, inputs.shape[-1])
         # Each direction gets a row, so that selecting a task's directions copies contiguous memory.
         coordinates = (self._directions @ rows.mT).flatten(0, 1)
         changes = torch.zeros_like(coordinates)
         for places, offset in zip(self._places, offsets, strict=True):
             own = coordinates.index_select(0, places.flatten()).view(*places.shape, rows.shape[1])
-            changes.index_add_(0, places.flatten(), (offset.mT @ own).flatten(0, 1))
+            changes.index_add_(0, places.flatten(), (offset @ own).flatten(0, 1))
         changes = changes.view(len(rows), -1, rows.shape[1])
-        return rows + (changes.mT @ self._directions).to(rows.dtype)
+        return (rows + (changes.mT @ self._directions).to(rows.dtype)).view_as(inputs)
 
     def _cells_by_pair(self) -> list[Tensor]:
         """Return the place of each matrix entry in the merged matrix, for two tasks at a time."""

@@ -1,8 +1,8 @@
 """TRGP's scaling matrices: chosen when a task begins, trained with it, and kept for it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import Any, ClassVar, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -10,18 +10,16 @@ from torch import Tensor
 from avalanche_sd.engine.checks import in_float64
 from avalanche_sd.engine.contexts import Context, Task
 from avalanche_sd.engine.extension import Extension
-from avalanche_sd.engine.layers import find_layers
+from avalanche_sd.engine.installed import recompile
 from avalanche_sd.engine.layers.norms import norm_tensors
+from avalanche_sd.engine.method import Memory
 from avalanche_sd.engine.selection import exempt
 from avalanche_sd.engine.state import damaged
 from avalanche_sd.errors import NumericalError
 from avalanche_sd.methods.trgp.gradient_probe import probe_gradients
 from avalanche_sd.methods.trgp.region import Region
-from avalanche_sd.methods.trgp.scaled_layer import Rescaling, ScalingHooks
+from avalanche_sd.methods.trgp.rescaling import Rescaling
 from avalanche_sd.utils.eval_mode import swapped_values
-
-if TYPE_CHECKING:
-    from avalanche_sd.methods.trgp.method import TRGPMethod
 
 #: One task's matrices ``Q - I``: by layer, then by the position of the old task that each scales.
 Offsets = dict[str, dict[int, Tensor]]
@@ -30,6 +28,14 @@ Offsets = dict[str, dict[int, Tensor]]
 #: frozen. The matrices scale the strongest input directions, and nothing normalises the result
 #: there, so one early step can shrink the activations so far that the task learns only slowly.
 MAX_NORM = 0.3
+
+
+class _Choosing(Protocol):
+    """What the scaling needs of TRGP's method."""
+
+    trusted_tasks: int
+
+    def trust_region(self, memories: Sequence[Memory], gradient: Tensor) -> list[int]: ...
 
 
 class Scaling(Extension):
@@ -46,7 +52,7 @@ class Scaling(Extension):
         bases = (memory["basis"] for groups in context.memories.values() for memory in groups)
         return (
             any(basis.numel() for basis in bases)
-            and cast("TRGPMethod", context.method).trusted_tasks > 0
+            and cast(_Choosing, context.method).trusted_tasks > 0
         )
 
     def begin_task(self, task: Task) -> None:
@@ -70,22 +76,33 @@ class Scaling(Extension):
                     task.layers[name],
                     attribute,
                     offset,
-                    only_with_weight=True,
+                    with_weight=True,
                     max_norm=max_norm,
                 )
         task.scratch["offsets"] = training
 
     @contextmanager
     def as_task(self, context: Context, label: int, folded: bool) -> Iterator[None]:
+        if context.open_tasks.get(label) and not folded:
+            rescalings = _kept(context, label)
+            try:
+                for each in rescalings:
+                    each.is_active = True
+                yield
+            finally:
+                for each in rescalings:
+                    each.is_active = False
+                    each.restore()
+            return
         with ExitStack() as stack:
+            rescalings = list(_rescalings(context, label))
             if folded:
-                stack.enter_context(swapped_values(_effective_values(_rescalings(context, label))))
-            else:
-                is_training = bool(context.open_tasks.get(label))
-                hooks = _kept(context, label) if is_training else _temporary(context, label, stack)
-                for each in hooks:
-                    stack.callback(each.switch, False)
-                    each.switch(True)
+                stack.enter_context(swapped_values(_effective_values(rescalings)))
+            elif rescalings:
+                for each in rescalings:
+                    stack.enter_context(each.hooked())
+                # Compiling anew for each task that is evaluated would take longer than it saves.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
 
     def remember(self, task: Task) -> Mapping[int, Offsets]:
@@ -120,7 +137,7 @@ def _freezes_statistics(task: Task) -> bool:
 
 def _choose(task: Task) -> Offsets:
     """Return zero offsets for the old tasks in each layer's trust region."""
-    method = cast("TRGPMethod", task.method)
+    method = cast(_Choosing, task.method)
     layers = [task.layers[name] for name in task.memories if task.layers[name].weight.requires_grad]
     gradients = probe_gradients(layers, task.runner, task.sample()) if layers else {}
     return {
@@ -138,43 +155,27 @@ def _offsets(context: Context) -> dict[int, Offsets]:
     return {**context.stored, **training}
 
 
-def _kept(context: Context, label: int) -> list[ScalingHooks]:
-    """Return the hooks of a task in training. They stay on the model until that task ends."""
-    hooks = context.cache.get(label) if label in context.hooks else None
-    if hooks is None or not all(map(_is_current, hooks)):
+def _kept(context: Context, label: int) -> list[Rescaling]:
+    """Return those of a task in training. Their hooks stay on the model until that task ends."""
+    kept = context.cache.get(label) if label in context.hooks else None
+    if kept is None or not all(e.layer.is_current and e.region.fits(e.layer.weight) for e in kept):
         for handle in context.hooks.pop(label, ()):
             handle.remove()
-        hooks = context.cache[label] = list(map(ScalingHooks, _rescalings(context, label)))
-        context.hooks[label] = [handle for each in hooks for handle in each.handles]
-        for each in hooks:
+        kept = context.cache[label] = list(_rescalings(context, label))
+        context.hooks[label] = [handle for each in kept for handle in each.hook()]
+        if kept:
+            recompile()
+        for each in kept:
             with torch.inference_mode(False):
-                each.rescaling.region.prepare_merging()
-        if hooks:
-            torch.compiler.reset()  # an already compiled graph would skip the new hooks
-    return hooks
-
-
-def _temporary(context: Context, label: int, stack: ExitStack) -> list[ScalingHooks]:
-    """Return hooks for a remembered task, which the stack takes off again."""
-    hooks = list(map(ScalingHooks, _rescalings(context, label)))
-    for each in hooks:
-        for handle in each.handles:
-            stack.enter_context(handle)
-    if hooks:  # compiling anew for each task that is evaluated would take longer than it saves
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-    return hooks
-
-
-def _is_current(hooks: ScalingHooks) -> bool:
-    layer, region, _ = hooks.rescaling
-    return layer.is_current and region.fits(layer.weight)
+                each.region.prepare_merging()
+    return kept
 
 
 def _rescalings(context: Context, label: int) -> Iterator[Rescaling]:
     offsets = {name: own for name, own in _offsets(context).get(label, {}).items() if own}
     is_training, layers = bool(context.open_tasks.get(label)), context.layers
     if not all(name in layers and layers[name].is_current for name in offsets):
-        layers = find_layers(context.model)
+        layers = context.state.layers_of(context.model)
     for name, by_old_task in offsets.items():
         layer, matrices = layers[name], list(by_old_task.values())
         key = label, name, is_training
@@ -199,7 +200,7 @@ def _effective_values(rescalings: Iterable[Rescaling]) -> list[tuple[Tensor, Ten
                 f"The scaling of layer {rescaling.layer.name!r} holds NaN or infinity, so the "
                 "task cannot be remembered or exported. Lower the learning rate."
             )
-        pairs += zip(rescaling.layer.parameters, rescaling.effective_parameters(), strict=True)
+        pairs += rescaling.folded()
     return pairs
 
 

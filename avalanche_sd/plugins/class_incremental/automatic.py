@@ -73,7 +73,7 @@ class AutomaticChoice:
 def _is_resumed(strategy: SupervisedTemplate) -> bool:
     """Return whether it starts within the stream, and with tasks other than pretraining data."""
     plugin = plugin_of(strategy)
-    has_tasks = plugin is not None and max(plugin.projector.labels, default=-1) >= 0
+    has_tasks = plugin is not None and max(plugin.core.labels, default=-1) >= 0
     return has_tasks and _whole(strategy.experience).current_experience > 0
 
 

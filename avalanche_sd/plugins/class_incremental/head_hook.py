@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from avalanche_sd.engine.installed import recompile
 from avalanche_sd.maths.class_statistics import LinearClassifier
 
 #: The logit of a class that is ruled out, as in Avalanche's own heads. It keeps losses finite.
@@ -60,14 +61,14 @@ class HeadHook:
             # PEFT's wrapper goes when its adapters are unloaded, and the layer inside it stays.
             if isinstance(base := getattr(head, "base_layer", None), nn.Module):
                 self._handles.append(base.register_forward_hook(self._predict, with_kwargs=True))
-            torch.compiler.reset()  # an already compiled graph would skip the hook
+            recompile()
 
     def detach(self) -> None:
         if self._handles:
             for handle in self._handles:
                 handle.remove()
             self._handles = []
-            torch.compiler.reset()
+            recompile()
 
     @contextmanager
     def adding(self, offsets: Tensor) -> Iterator[None]:

@@ -22,23 +22,18 @@ class Masking:
         self.strategy, self._hook = strategy, hook
         self._offsets: Tensor | None = None
         self._old: Tensor | None = None
-        # Task routing must remain the outermost wrapper.
-        router = getattr(strategy.forward, "__self__", None)
-        is_routed = hasattr(router, "original_forward")
-        owner, name = (router, "original_forward") if is_routed else (strategy, "forward")
-        self._forward = getattr(owner, name)
-        setattr(owner, name, self.forward)
+        self._forward, strategy.forward = strategy.forward, self.forward
         self._criterion = strategy.criterion
         if getattr(self._criterion, "__func__", None) is SupervisedTemplate.criterion:
             strategy.criterion = self.criterion
 
     def restrict(self, classes: Collection[int], old: Collection[int]) -> None:
         """Leave the loss these classes, and any of the ``old`` ones that a batch replays."""
-        offsets = torch.full((1 + max(*classes, *old, 0),), MASKED)
+        offsets = torch.full((1 + max(*classes, *old, 0),), MASKED, device="cpu")
         offsets[sorted(classes)] = 0
         self._offsets = offsets.to(self.strategy.device)
         distils = old and any(isinstance(each, LwFPlugin) for each in self.strategy.plugins)
-        self._old = torch.tensor(sorted(old)).to(self.strategy.device) if distils else None
+        self._old = torch.tensor(sorted(old), device=self.strategy.device) if distils else None
 
     def lift(self) -> None:
         self._offsets = None

@@ -139,9 +139,9 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         """
         self.attach(strategy.model)
         if self._head and self.is_active and (plugin := plugin_of(strategy)):
-            plugin.projector.bind(strategy.model)
+            plugin.core.bind(strategy.model)
             treatment = f"free, ClassIncrementalPlugin predicts by {self.settings.name}"
-            plugin.projector.exempt(self._head, treatment)
+            plugin.core.exempt(self._head, treatment)
 
     def before_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         others = [plugin for plugin in strategy.plugins if plugin is not self]
@@ -245,7 +245,7 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         before, labels = map(torch.cat, zip(*chunks, strict=True))
         self._before = before if corrects else None
         if scale:
-            is_new = torch.isin(labels, torch.tensor(sorted(new)))
+            is_new = torch.isin(labels, labels.new_tensor(sorted(new)))
             _imprint(self._linear_layer(strategy.model), before[is_new], labels[is_new], scale)
 
     def _measure(self, strategy: SupervisedTemplate) -> None:
