@@ -142,12 +142,14 @@ class StepGuard:
         with torch.no_grad():
             if self._is_nested:
                 self._end_update()
-            self._running = plan = self.project_gradients(optimizer, final=True)
+            self._running = plan = self.project_gradients(optimizer, final=True, is_stepping=True)
             self._drift.before_update()
             plan.before_update()
         self._is_nested = not is_predictable(optimizer)
 
-    def project_gradients(self, optimizer: Optimizer, final: bool) -> StepPlan:
+    def project_gradients(
+        self, optimizer: Optimizer, final: bool, is_stepping: bool = False
+    ) -> StepPlan:
         """Drop the gradients of frozen parameters, and project the others under plain SGD."""
         plan = self._plan(optimizer)
         self._adapters.check_active()
@@ -159,7 +161,7 @@ class StepGuard:
             )
         for parameter in self._held:
             parameter.grad = None  # with zeros, momentum and weight decay would still move it
-        plan.constrain_gradients(final)
+        plan.constrain_gradients(final, is_stepping)
         return plan
 
     @torch.no_grad()

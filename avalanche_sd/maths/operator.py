@@ -43,6 +43,7 @@ class Operator:
                 target = stack[group, : factor.shape[0], : factor.shape[1]]
                 target.copy_(upload(factor.to(dtype), device))
 
+        self._by_group = list(zip(*self._factors, strict=True))
         gains = torch.tensor([each.gain for each in constraints], dtype=dtype, device="cpu")
         has_gains = self.form == "basis" and (gains != 1).any()
         self._gains = upload(gains.view(-1, 1, 1), device) if has_gains else None
@@ -52,7 +53,8 @@ class Operator:
 
         The caller must turn off autocast and TF32, as ``exact_products`` does.
         """
-        first, *rest = (factor[groups] for factor in self._factors)
+        is_whole = len(rows) == len(self._factors[0])
+        first, *rest = self._factors if is_whole else (each[groups] for each in self._factors)
         product = torch.bmm(rows, first)
         if self.form == "dense":
             return rows.copy_(product)
@@ -60,6 +62,15 @@ class Operator:
             return torch.bmm(product, rest[0], out=rows)
         rows.baddbmm_(product, rest[0])
         return rows if self._gains is None else rows.mul_(self._gains[groups])
+
+    def applied(self, rows: Tensor, group: int) -> Tensor:
+        """Return a constrained copy of one group's ``[n, d]`` rows, on the same terms."""
+        first, *rest = self._by_group[group]
+        product = torch.mm(rows, first)
+        if self.form != "basis":
+            return torch.mm(product, rest[0]) if rest else product
+        rows = torch.addmm(rows, product, rest[0])
+        return rows if self._gains is None else rows.mul_(self._gains[group])
 
     def _factors_of(self, constraint: Constraint, device: torch.device) -> list[Tensor]:
         if self.form == "complement":

@@ -48,7 +48,8 @@ def recorded(benchmark: str, stand_in: str = "trgp-sd", widening: int = 1) -> Si
         own, other = _record(benchmark, method), _record(benchmark, stand_in)
         if own is None or own["config"]["model"]["name"] != other["config"]["model"]["name"]:
             own = other
-        spaces = own["dimensions"][-2][layer]
+        layers = own["dimensions"][-2]
+        spaces = layers[layer if layer in layers else "fc2"]  # a shared head has as many inputs
         historic, stability, stable, plastic = (
             min(widening * int(spaces.get(key, 0)), inputs - 1)
             for key in ("S", "I", "I_hat", "R_hat")
@@ -83,6 +84,21 @@ def _alexnet(tasks: int) -> nn.Module:
     return model
 
 
+def _sequential_alexnet(tasks: int) -> nn.Module:
+    """Return AlexNet as a user might write it, with PyTorch's own modules and without dropout."""
+    ours, model = AlexNet(1), nn.Sequential()
+    for name, layer in ours.named_children():
+        if name.startswith(("conv", "fc")):
+            is_conv, width = name.startswith("conv"), len(layer.weight)
+            after = [nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(2)] if is_conv else [nn.ReLU()]
+            model.add_module(name, layer)
+            model.add_module(
+                f"after_{name}", nn.Sequential(*after, *[nn.Flatten()] * (width == 256))
+            )
+    model.add_module("head", nn.Linear(2048, 10, bias=False))
+    return model
+
+
 def _small_vit(tasks: int) -> nn.Module:
     return VisionTransformer(32, 4, 6, num_heads=3, hidden_dim=192, mlp_dim=768, num_classes=10)
 
@@ -91,6 +107,7 @@ CIFAR = (3, 32, 32)
 CASES = {
     "mlp": Case(lambda tasks: MLP(), (1, 28, 28), 10, recorded("pmnist-short"), steps=50),
     "alexnet": Case(_alexnet, CIFAR, 64, recorded("cifar100-10-short"), steps=2),
+    "sequential-alexnet": Case(_sequential_alexnet, CIFAR, 64, recorded("cifar100-10-short"), 2),
     "reduced-resnet18": Case(
         ReducedResNet18, (3, 84, 84), 64, recorded("miniimagenet-20-short"), tasks=20
     ),

@@ -31,6 +31,7 @@ class Slot:
     ) -> None:
         self.layer, self.constraints, self.parameters = layer, constraints, parameters
         self.has_all_parameters = len(parameters) == len(layer.parameters)
+        self.is_one_matrix = len(parameters) == 1 and not layer.transposed
         #: The gradients as they were once constrained, and the parameters after their last step.
         self.constrained: list[TensorVersion] = []
         self.stepped: list[TensorVersion] = []
@@ -98,8 +99,13 @@ class Bucket:
 
     def constrain_rows(self, slot: Slot, rows: Tensor) -> Tensor:
         """Return a constrained copy of ``[n, d]`` rows, for a slot with one group."""
-        copy, place = rows.clone(memory_format=torch.contiguous_format), self._places[slot]
-        return self._operator(True).apply_(copy[None], slice(place, place + 1))[0]
+        return self._operator(True).applied(rows, self._places[slot])
+
+    def constrain_in_place(self, slot: Slot, gradient: Tensor, whole: bool) -> None:
+        """Constrain the contiguous gradient of a slot that ``is_one_matrix``, without a copy."""
+        first = self._places[slot] * (groups := self._layer.groups)
+        rows = gradient.view(groups, len(gradient) // groups, -1)
+        self._operator(whole).apply_(rows, slice(first, first + groups))
 
     def release(self) -> None:
         """Free the buffers if they are large, so that the next pass can use their memory."""

@@ -3,14 +3,12 @@
 ``X`` is the layer's input, and ``δ`` is the gradient with respect to its output.
 """
 
-from collections import Counter
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 #: The nodes of ``F.linear``, with the name under which each saves its input.
 _SAVED_INPUT = {"MmBackward0": "self", "AddmmBackward0": "mat1"}
-_CAST = "ToCopyBackward0"
 
 
 class Product(NamedTuple):
@@ -19,43 +17,45 @@ class Product(NamedTuple):
     node: Any
     #: The weight, and the bias if the node adds one.
     parameters: list[Tensor]
+    #: The name under which the node has saved its input ``X``.
+    saved: str
 
     @property
     def inputs(self) -> Tensor:
-        """The input ``X`` that the node saved for the backward pass."""
-        return getattr(self.node, f"_saved_{_SAVED_INPUT[self.node.name()]}")
+        return getattr(self.node, f"_saved_{self.saved}")
 
     @property
     def slot(self) -> Any:
         """The ``SavedTensor`` that holds ``inputs``, on which hooks can be registered."""
-        return getattr(self.node, f"_raw_saved_{_SAVED_INPUT[self.node.name()]}")
+        return getattr(self.node, f"_raw_saved_{self.saved}")
 
 
 def sole_products(loss: Tensor) -> list[Product]:
     """Return the ``F.linear`` calls whose parameters affect the loss through that call only."""
-    uses: Counter[Any] = Counter()
-    pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    while pending:
-        for node, _ in pending.pop().next_functions:
-            if node is not None:
-                uses[node] += 1
-                if uses[node] == 1:
-                    pending.append(node)
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    uses: dict[Any, int] = {None: 2}
+    for node in nodes:  # the list grows while it is read
+        for source, _ in node.next_functions:
+            if source in uses:
+                uses[source] += 1
+            else:
+                uses[source] = 1
+                nodes.append(source)
+
+    def through(node: Any, name: str) -> Any:
+        is_passed = uses[node] == 1 and type(node).__name__ == name
+        return node.next_functions[0][0] if is_passed else node
 
     products = []
-    for node in uses:
-        if node.name() not in _SAVED_INPUT:
+    for node in nodes:
+        if (saved := _SAVED_INPUT.get(type(node).__name__)) is None:
             continue
-        *bias, _, transposed = (source for source, _ in node.next_functions)
-        if uses[transposed] != 1 or transposed.name() != "TBackward0":
+        *bias, _, transposed = [source for source, _ in node.next_functions]
+        if (weight := through(transposed, "TBackward0")) is transposed:
             continue
-        leaves = [transposed.next_functions[0][0], *bias]
         # Autocast puts a cast between each parameter and the product.
-        leaves = [
-            leaf.next_functions[0][0] if uses[leaf] == 1 and leaf.name() == _CAST else leaf
-            for leaf in leaves
-        ]
+        leaves = [through(each, "ToCopyBackward0") for each in (weight, *bias)]
         is_unscaled = not bias or node._saved_alpha == node._saved_beta == 1
         if is_unscaled and all(uses[leaf] == 1 and hasattr(leaf, "variable") for leaf in leaves):
-            products.append(Product(node, [leaf.variable for leaf in leaves]))
+            products.append(Product(node, [leaf.variable for leaf in leaves], saved))
     return products

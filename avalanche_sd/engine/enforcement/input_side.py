@@ -10,6 +10,7 @@ directions too. Its result is then dropped, and the product is computed in the w
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -27,11 +28,12 @@ class InputSide:
     def __init__(self, product: Product, constrain: Callable[[Tensor], Tensor]) -> None:
         self._parameters, self._has_bias = product.parameters, len(product.parameters) > 1
         self._inputs, weight = product.inputs.detach(), product.parameters[0]
-        self._is_rounded = self._inputs.dtype != weight.dtype or rounds_products(weight.device)
-        rows = self._inputs.to(weight.dtype)
+        rounds = rounds_products(device := weight.device)
+        self._is_rounded = rounds or self._inputs.dtype != weight.dtype
+        rows = self._inputs.to(weight.dtype) if self._is_rounded else self._inputs
         if self._has_bias:
             rows = nn.functional.pad(rows, (0, 1), value=1.0)
-        with exact_products(weight.device):
+        with exact_products(device) if rounds else nullcontext():
             self._rows, self._constrained = rows, constrain(rows)
         self._deltas: Tensor | None = None
         self._versions: list[TensorVersion] = []
@@ -81,15 +83,17 @@ class InputSide:
         return False
 
     def _saved_inputs(self, _: None) -> Tensor:
-        is_substituted = self._is_due and not self._is_rounded
-        return self._constrained[:, : self._inputs.shape[1]] if is_substituted else self._inputs
+        if self._is_rounded or not self._is_due:
+            return self._inputs
+        return self._constrained[:, :-1] if self._has_bias else self._constrained
 
     def _on_backward(self, results: Any, deltas: Any) -> tuple[Tensor | None, ...]:
         # The node's inputs are (input, weight), or (bias, input, weight).
         if deltas[0] is None:
             return results
-        self._deltas = deltas[0].to(self._rows.dtype)
+        self._deltas = deltas[0]
         if self._is_rounded:
+            self._deltas = deltas[0].to(self._rows.dtype)
             self._set_gradients(self._deltas)
             return (*[None] * self._has_bias, results[-2], None)
         if self._has_bias:

@@ -74,22 +74,20 @@ class StepPlan:
         if not self._input_sides:
             self._candidates = {}
 
-    def constrain_gradients(self, final: bool) -> None:
+    def constrain_gradients(self, final: bool, is_stepping: bool) -> None:
         """Constrain the gradients in place, except those that are constrained already.
 
         Soft strengths and the gain must be applied exactly once. So until the gradients are
-        ``final``, only the hard directions are removed, which is idempotent.
+        ``final``, only the hard directions are removed, which is idempotent. Unless the optimizer
+        ``is_stepping``, final gradients are marked, so that its step leaves them as they are.
         """
         if self._searches_line:  # it must try only points that the constrained step can reach
             _constrain_gradients(_choose(self._by_update, _has_gradients), whole=False)
-        due = _choose(self._by_gradient, _has_new_gradients)
         input_sides, self._input_sides = self._input_sides, {}
         done = {slot for slot, input_side in input_sides.items() if input_side.finish()}
-        slots = _slots(due)
-        if done:
-            due = _choose(list(due), (set(slots) - done).__contains__)
+        due = _choose(self._by_gradient, lambda slot: slot not in done and _has_new_gradients(slot))
         _constrain_gradients(due, whole=final)
-        for slot in slots:
+        for slot in () if is_stepping else (*done, *_slots(due)):
             slot.constrained = list(map(TensorVersion, _gradients(slot))) if final else []
 
     def constrained_copies(self) -> dict[int, Tensor]:
@@ -104,6 +102,8 @@ class StepPlan:
 
     def before_update(self) -> None:
         """Copy the values that the optimizer is about to change."""
+        if not (self._by_update or self._frozen):
+            return
         self._watched = _choose(
             self._by_update, _has_gradients if self._needs_gradient else _trains
         )
@@ -135,9 +135,17 @@ class StepPlan:
 
 
 def _constrain_gradients(chosen: _Chosen, whole: bool) -> None:
-    if chosen:
-        torch._foreach_copy_(_all_gradients(chosen), _constrained_views(chosen, whole))
-        for bucket in chosen:
+    stacked = {}
+    for bucket, (slot, *others) in chosen.items():
+        gradient: Any = slot.parameters[0].grad
+        if others or not (slot.is_one_matrix and gradient.is_contiguous()):
+            stacked[bucket] = [slot, *others]
+            continue
+        with exact_products(gradient.device):
+            bucket.constrain_in_place(slot, gradient, whole)
+    if stacked:
+        torch._foreach_copy_(_all_gradients(stacked), _constrained_views(stacked, whole))
+        for bucket in stacked:
             bucket.release()
 
 

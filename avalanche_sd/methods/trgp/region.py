@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear, pad
 
 from avalanche_sd.maths.bases import stack
 from avalanche_sd.maths.linalg import upload
@@ -29,7 +30,7 @@ class Region:
         # The index of an extra zero column, used to pad groups that have fewer columns than others.
         spare = max(map(len, unions))
         columns = stack([basis[:, union] for basis, union in zip(bases, unions, strict=True)])
-        directions = torch.nn.functional.pad(columns, (0, 1)).mT.to(like.dtype).contiguous()
+        directions = pad(columns, (0, 1)).mT.to(like.dtype).contiguous()
         self._directions = upload(directions, like.device)
 
         #: For each old task, the row of each of its directions among all groups' ``_directions``.
@@ -71,15 +72,15 @@ class Region:
 
         Each offset is applied by itself. For a few rows, merging would cost more than that.
         """
-        rows = inputs.reshape(1, -1, inputs.shape[-1])
-        # Each direction gets a row, so that selecting a task's directions copies contiguous memory.
-        coordinates = (self._directions @ rows.mT).flatten(0, 1)
+        rows, directions = inputs.reshape(-1, inputs.shape[-1]), self._directions[0]
+        coordinates = rows @ directions.T
         changes = torch.zeros_like(coordinates)
         for places, offset in zip(self._places, offsets, strict=True):
-            own = coordinates.index_select(0, places.flatten()).view(*places.shape, rows.shape[1])
-            changes.index_add_(0, places.flatten(), (offset @ own).flatten(0, 1))
-        changes = changes.view(len(rows), -1, rows.shape[1])
-        return (rows + (changes.mT @ self._directions).to(rows.dtype)).view_as(inputs)
+            places = places.expand(len(rows), -1)
+            changes.scatter_add_(
+                1, places, linear(coordinates.gather(1, places), offset.squeeze(0))
+            )
+        return torch.addmm(rows, changes, directions).view_as(inputs)
 
     def _cells_by_pair(self) -> list[Tensor]:
         """Return the place of each matrix entry in the merged matrix, for two tasks at a time."""
