@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import SGD, Adam
 from torch.optim.swa_utils import AveragedModel
 
-from avalanche_sd import MixedPrecision, Projector, SpaceDecoupling
+from avalanche_sd import InputError, MixedPrecision, Projector, SpaceDecoupling
 from avalanche_sd.methods import METHODS, Extension
 from avalanche_sd.models import MLP
 from avalanche_sd.streams import permuted_digits
@@ -137,6 +137,17 @@ def test_an_extensions_hooks_come_off_with_detach_and_back_with_attach():
     assert not torch.allclose(predict(model, task[0]), expected)
     projector.attach(optimizer)
     assert torch.equal(predict(model, task[0]), expected)
+
+
+def test_an_export_that_would_lose_an_extensions_parameters_is_refused():
+    model, task = network(), random_task()
+    projector = in_phase(
+        "stepped", model, SGD(model.parameters(), 1.0), "gpm", None, task, [Shift()]
+    )
+    with pytest.raises(InputError, match="Export it after remember"):
+        projector.export(1)
+    projector.remember([task])
+    assert torch.equal(predict(projector.export(1), task[0]), predict(model, task[0]))
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])

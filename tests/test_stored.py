@@ -93,9 +93,10 @@ def test_a_strategys_checkpoint_of_format_1():
     assert_no_leak(projector, before)
 
 
-def test_an_epochs_checkpoint_of_format_1(tmp_path, capsys):
+@pytest.mark.parametrize("stored", ["format-1/unfinished", "format-2/unfinished-inflora"])
+def test_an_epochs_checkpoint_of_a_release(stored, tmp_path, capsys):
     """It was stopped in the second epoch of the second task, and went on to the stored results."""
-    folder = shutil.copytree(FORMAT_1 / "unfinished", tmp_path / "run")
+    folder = shutil.copytree(FORMAT_1.parent / stored, tmp_path / "run")
     assert rerun(folder) == 0
     assert "Resuming after epoch 1 of task 2" in capsys.readouterr().err
     expected = json.loads((folder / "expected.json").read_text())

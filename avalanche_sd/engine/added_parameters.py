@@ -91,6 +91,10 @@ class AddedParameters:
             handles = GradientAverager(peers, parameters, triggers=weights).handles
             self.installed.hooks(Scope.ADDED_PARAMETERS, handles, is_copied=False)
 
+    def would_be_lost(self, label: int) -> bool:
+        """Return whether this task has parameters that nothing merges when they come off."""
+        return any(e.label == label for e in self.entries) and not self.installed.merges(label)
+
     def were_left_out(self) -> bool:
         """Return whether weights have gradients, but none of the parameters that scale them."""
         scaling = [e for e in self.entries if e.with_weight and e.layer.weight.grad is not None]

@@ -226,6 +226,12 @@ class Core:
 
     def export(self, label: int) -> nn.Module:
         with self._open_tasks(), self.extensions.as_task(label, folded=True):
+            may_fold = self.extensions.needs_task_labels or self._phase(label) is not Phase.BEGUN
+            if not may_fold and self.extensions.added.would_be_lost(label):
+                raise InputError(
+                    f"Task {label} computes with parameters that an extension has added, and an "
+                    "export has none. Export it after remember, or fold them in as_task."
+                )
             return self.installed.plain_copy(unwrapped(self.model))
 
     # The parts of a training step. ``StepGuard`` has the rest.

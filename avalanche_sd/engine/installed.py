@@ -86,6 +86,9 @@ class Installed:
     def has(self, scope: Hashable) -> bool:
         return bool(self._scopes.get(scope))
 
+    def merges(self, scope: Hashable) -> bool:
+        return any(entry.is_merge for entry in self._scopes.get(scope, ()))
+
     def close(self, *scopes: Hashable) -> None:
         """Undo these scopes for good. What an open task has learned in them is discarded."""
         for scope in scopes:
@@ -101,10 +104,11 @@ class Installed:
         """Take the open tasks off until ``resume``. Return whether that has merged any weights."""
         self.close(Scope.ADDED_PARAMETERS, Scope.EXTENSION_HOOKS)
         labels = [scope for scope in self._scopes if not isinstance(scope, Scope)]
+        merges = any(map(self.merges, labels))
         for label in labels:
             _undo(entries := self._scopes.pop(label))
             self._suspended[label] = [each for each in entries if each.is_copied]
-        return any(entry.is_merge for label in labels for entry in self._suspended[label])
+        return merges
 
     def resume(self) -> bool:
         """Put back the entries of the open tasks. Return whether any were off."""
