@@ -27,6 +27,7 @@ from helpers import (
     small_mlp,
     strategy_named,
     traces,
+    train,
 )
 
 SETTINGS = {"trgp": {"trust": 0.0}, "adns": {"head_epochs": 1}}
@@ -178,6 +179,7 @@ def test_a_strategy_is_as_it_was_after_detach(method):
     assert not [name for name in set(vars(strategy)) - clean[1] if callable(vars(strategy)[name])]
 
 
+@pytest.mark.filterwarnings("ignore:This projector takes the place")
 @pytest.mark.parametrize("same_optimizer", [True, False])
 @pytest.mark.parametrize("method", ["adam-nscl", "trgp", "inflora"])
 def test_a_rerun_cell_trains_as_its_first_run_does(method, same_optimizer):
@@ -196,6 +198,65 @@ def test_a_rerun_cell_trains_as_its_first_run_does(method, same_optimizer):
         return model
 
     assert_equal_weights(trained(2), trained(1))
+
+
+def protected(model, task):
+    projector = Projector(model, threshold=1.0)
+    projector.attach(optimizer := SGD([each for each in model.parameters() if each.requires_grad]))
+    projector.remember([task])
+    return projector, optimizer
+
+
+def change_after_training(model, optimizer, task):
+    before = predict(model, task[0])
+    train(model, optimizer, random_task())
+    return relative_change(predict(model, task[0]), before)
+
+
+def test_models_that_share_a_frozen_encoder_keep_their_own_projectors():
+    encoder, task = nn.Linear(24, 24).requires_grad_(False), random_task()
+    pairs = [protected(nn.Sequential(encoder, small_mlp()), task) for _ in range(2)]
+    for projector, optimizer in pairs:
+        assert change_after_training(projector.model, optimizer, task) < 1e-5
+
+
+def test_taking_over_warns_of_lost_tasks_and_is_undone_if_it_fails():
+    model, task = small_mlp(), random_task()
+    _, optimizer = protected(model, task)
+    with pytest.warns(match="no longer protected"), pytest.raises(InputError, match="typo"):
+        Projector(model, "inflora", adapt=["typo"]).begin_task([task])
+    assert change_after_training(model, optimizer, task) < 1e-5
+
+
+def test_detaching_inside_a_task_block_leaves_nothing():
+    model, task = network(), random_task()
+    clean = traces(model, optimizer := SGD(model.parameters(), 0.1))
+    projector = in_phase("stepped", model, optimizer, "trgp", None, task)
+    with projector.task(1):
+        projector.detach()
+        assert traces(model, optimizer) == clean
+    assert traces(model, optimizer) == clean
+
+
+def test_inflora_takes_the_best_weights_back_after_its_task_has_ended():
+    model, task = network(), random_task()
+    projector = in_phase("stepped", model, SGD(model.parameters(), 1.0), "inflora", None, task)
+    best, expected = copy.deepcopy(model.state_dict()), predict(model, task[0])
+    projector.end_task([task])
+    model.load_state_dict(best)
+    projector.remember([task])
+    torch.testing.assert_close(predict(model, task[0]), expected)
+
+
+def test_an_added_parameter_joins_only_one_optimizer():
+    model = small_mlp()
+    projector = Projector(model, "inflora")
+    optimizers = [SGD([model[-1].weight]), SGD([model[-1].bias])]
+    projector.begin_task([random_task()])
+    for optimizer in optimizers:
+        projector.attach(optimizer)
+    listed = [each for optimizer in optimizers for each in optimizer.param_groups[0]["params"]]
+    assert len(listed) == len(set(listed)) > 2
 
 
 def test_projectors_of_separate_parts_share_an_optimizer():

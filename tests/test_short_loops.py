@@ -100,6 +100,31 @@ def test_even_one_step_of_fine_tuning_is_refused_unless_the_part_is_turned_off(m
             train(model, optimizer, random_task(), steps=1)
 
 
+@pytest.mark.parametrize("method", ["trgp", "adns", "adam-nscl"])
+def test_a_step_without_gradients_does_nothing(method):
+    model = small_mlp().insert(1, nn.BatchNorm1d(48))
+    projector, optimizer = Projector(model, method), SGD(model.parameters(), 0.1)
+    projector.remember([random_task(4)])
+    model[1].weight.data += method != "trgp"  # so that the EWC penalty has a gradient
+    projector.attach(optimizer)
+    projector.begin_task([random_task()])
+    before = weights(model)
+    optimizer.zero_grad()
+    optimizer.step()
+    torch.testing.assert_close(weights(model), before, atol=0, rtol=0)
+
+
+def test_a_refused_closure_is_refused_every_time():
+    model, task = small_mlp(), random_task()
+    projector, optimizer = Projector(model, "trgp"), LBFGS(model.parameters())
+    projector.remember([random_task(4)])
+    projector.attach(optimizer)
+    projector.begin_task([task])
+    for _ in range(3):
+        with pytest.raises(InputError, match="went without"):
+            optimizer.step(lambda: (loss := loss_on(model, task)).backward() or loss)
+
+
 def looks_first(projector, x, y):
     with projector.task(1):
         projector.model(x)

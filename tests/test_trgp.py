@@ -371,11 +371,14 @@ def test_an_average_that_pairs_tensors_by_position_still_works(pairing, decoupli
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     projector.attach(optimizer)
     optimizer.register_step_post_hook(update)
+    attached = set(vars(model))
     learn(projector, optimizer, [[task] for task in tasks], epochs=2)
     torch.testing.assert_close(weights(average), expected, atol=0, rtol=0)
     projector.begin_task(tasks)
     assert vars(projector.export(3)).keys() == vars(average).keys()
     projector.remember(tasks)
+    assert vars(model).keys() == attached
+    projector.detach()
     assert vars(model).keys() == vars(average).keys()
 
 

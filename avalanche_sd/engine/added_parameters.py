@@ -127,7 +127,8 @@ class AddedParameters:
             weight, parameter = id(entry.layer.weight), entry.parameter
             homes = [(each, own[weight]) for each, own in groups.items() if weight in own]
             if not homes and not entry.with_weight:
-                homes = [(optimizers[-1], optimizers[-1].param_groups[0])]
+                last = next((o for o in optimizers if id(parameter) in groups[o]), optimizers[-1])
+                homes = [(last, last.param_groups[0])]
             for optimizer, group in homes:
                 if id(parameter) not in groups[optimizer]:
                     name = f"{entry.layer.name}.{entry.attribute}"

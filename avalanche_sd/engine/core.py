@@ -111,7 +111,8 @@ class Core:
         self.protection.warn(self.protection.overview())
         if self._guard is None:
             self.protection.drift.check()
-        self._take_over()
+        with self._displacing():
+            self._claim()
         parts = self.protection, self.extensions, self.lifecycle, self.installed
         self._guard = self._guard or StepGuard(*parts)
         self._guard.attach(optimizer, outer)
@@ -139,9 +140,8 @@ class Core:
         protection, data = self.protection, self._data(batches)
         label = protection.state.tasks if label is None else label
         self._prepare()
-        self._take_over(only_others=True)
         state, constraints = protection.state, protection.constraints
-        with self._open_tasks(), self._all_or_nothing("begin_task", label):
+        with self._displacing(), self._open_tasks(), self._all_or_nothing("begin_task", label):
             try:
                 if (adopting := protection.with_new_adapters()) is not state:
                     protection.drift.check()
@@ -151,7 +151,7 @@ class Core:
             except BaseException:
                 protection.set(state, constraints)
                 raise
-            self._take_over()
+            self._claim()
             self.lifecycle.move(label, "begin_task")
         self._settle()
         if adopting is not state:
@@ -304,6 +304,8 @@ class Core:
 
     def _suspend_tasks(self) -> None:
         if not self._depth and self.lifecycle.phases:
+            if self.extensions.label in self.lifecycle.phases:
+                self.extensions.switch(None)  # going back into that block would hook the model anew
             with self.extensions.as_task(None):
                 if self.installed.remove_tasks():  # an adapter was merged, which is no drift
                     self.protection.drift.mark_again()
@@ -329,14 +331,38 @@ class Core:
                 self._settle()
             raise
 
-    def _take_over(self, only_others: bool = False) -> None:
-        """Detach any other projector from our parameters, as after a notebook's cell has rerun."""
-        others = [other for other in _in_use if other is not self]
-        own = set(map(id, self.model.parameters())) if others else set()
-        for other in others:
-            if not own.isdisjoint(map(id, other.model.parameters())):
-                other.detach()
-        if not (only_others or self in _in_use):
+    @contextmanager
+    def _displacing(self) -> Iterator[None]:
+        """Detach the projectors that train what we do, as after a notebook's cell has rerun.
+
+        If the block fails, they are attached again.
+        """
+        rivals = {
+            other: other._guard.optimizers if other._guard else []
+            for other in _in_use
+            if other is not self and not _trained(self.model).isdisjoint(_trained(other.model))
+        }
+        if any(other.protection.state.tasks > self.protection.state.tasks for other in rivals):
+            warnings.warn(
+                "This projector takes the place of another one, whose remembered tasks are then no "
+                "longer protected. To keep them, load its state_dict() into this one.",
+                ProjectionWarning,
+                stacklevel=6,
+            )
+        try:
+            for other in rivals:
+                other.detach(but=Scope.STRATEGY)
+            yield
+        except BaseException:
+            for other, optimizers in rivals.items():
+                other._claim()
+                other._settle()
+                for optimizer in optimizers:
+                    other.attach(optimizer)
+            raise
+
+    def _claim(self) -> None:
+        if self not in _in_use:
             self._is_detached = False
             _in_use.add(self)
             self.installed.attribute(
@@ -421,6 +447,10 @@ class _Owner:
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()  # a copy of the model has none
+
+
+def _trained(model: nn.Module) -> set[int]:
+    return {id(unwrapped(model)), *(id(each) for each in model.parameters() if each.requires_grad)}
 
 
 def _copied_arguments(_: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -173,10 +173,19 @@ class ExtensionSet:
         """
         outer = self.label
         try:
-            self._switch(label, folded)
+            self.switch(label, folded)
             yield
         finally:
-            self._switch(outer)
+            self.switch(outer)
+
+    def switch(self, label: int | None, folded: bool = False) -> None:
+        blocks, self._task_blocks, self.label = self._task_blocks, None, label
+        if blocks is not None:
+            blocks.close()
+        if label is not None and self._with["as_task"]:
+            self._task_blocks = ExitStack()
+            for extension, context in self._overriding("as_task"):
+                _enter(self._task_blocks, extension, "as_task", context, label, folded)
 
     # A training step
 
@@ -241,15 +250,6 @@ class ExtensionSet:
 
     def _overriding(self, hook: str) -> list[tuple[Extension, Context]]:
         return [(self._extensions[key], self._contexts[key]) for key in self._with[hook]]
-
-    def _switch(self, label: int | None, folded: bool = False) -> None:
-        blocks, self._task_blocks, self.label = self._task_blocks, None, label
-        if blocks is not None:
-            blocks.close()
-        if label is not None and self._with["as_task"]:
-            self._task_blocks = ExitStack()
-            for extension, context in self._overriding("as_task"):
-                _enter(self._task_blocks, extension, "as_task", context, label, folded)
 
 
 def _overrides(extension: object, hook: str) -> bool:

@@ -91,7 +91,8 @@ class StepGuard:
 
     def _complete_gradients(self, optimizer: Optimizer) -> Tensor | None:
         """Refuse a loop that has left out a part of the method, unless that can be made up for."""
-        if not self._extensions.keys:
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        if not self._extensions.keys or all(each.grad is None for each in parameters):
             return None
         self._lifecycle.check(None, "step", self._extensions.needing)
         for hook in self._hooks_to_reach:
@@ -199,8 +200,12 @@ class StepGuard:
 
         def guarded() -> Any:
             nonlocal has_begun
-            loss = closure()
-            term = self._complete_gradients(optimizer) if is_outermost else None
+            try:
+                loss = closure()
+                term = self._complete_gradients(optimizer) if is_outermost else None
+            except BaseException:
+                self._after_step(optimizer)  # the optimizer will not get that far
+                raise
             if has_begun:
                 with torch.no_grad():
                     self.project_gradients(optimizer, final=True)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from avalanche_sd.engine.contexts import Task
 from avalanche_sd.engine.extension import Extension
@@ -166,6 +167,13 @@ class _Adapter(WeightOverride):
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if not self._task.get("is_merged"):
             super().before(module, args, kwargs)
+
+    def hook(self) -> list[RemovableHandle]:
+        return [*super().hook(), self.layer.module.register_load_state_dict_post_hook(self._loaded)]
+
+    def _loaded(self, *_: Any) -> None:
+        if self._task.get("is_merged"):  # the weights are from before the task ended
+            self.merge()
 
     def effective_parameters(self) -> list[Tensor]:
         layer, up = self.layer, self.up * self.mask.to(self.up)
