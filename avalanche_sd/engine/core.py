@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
@@ -134,6 +134,20 @@ class Core:
         finally:
             self.installed.close(*(scope for scope in Scope if scope is not but))
             self._suspend_tasks()
+
+    @contextmanager
+    def giving_way(self) -> Iterator[None]:
+        """Detach for another projector, and attach again if the block fails."""
+        optimizers = self._guard.optimizers if self._guard else []
+        try:
+            self.detach(but=Scope.STRATEGY)
+            yield
+        except BaseException:
+            self._claim()
+            self._settle()
+            for optimizer in optimizers:
+                self.attach(optimizer)
+            raise
 
     @_outside_inference_mode
     def begin_task(self, batches: Batches, label: int | None, runner: BatchRunner) -> None:
@@ -333,15 +347,9 @@ class Core:
 
     @contextmanager
     def _displacing(self) -> Iterator[None]:
-        """Detach the projectors that train what we do, as after a notebook's cell has rerun.
-
-        If the block fails, they are attached again.
-        """
-        rivals = {
-            other: other._guard.optimizers if other._guard else []
-            for other in _in_use
-            if other is not self and not _trained(self.model).isdisjoint(_trained(other.model))
-        }
+        """Detach the projectors that train what we do, as after a notebook's cell has rerun."""
+        others = (other for other in _in_use if other is not self)
+        rivals = [each for each in others if _trained(each.model) & _trained(self.model)]
         if any(other.protection.state.tasks > self.protection.state.tasks for other in rivals):
             warnings.warn(
                 "This projector takes the place of another one, whose remembered tasks are then no "
@@ -349,17 +357,10 @@ class Core:
                 ProjectionWarning,
                 stacklevel=6,
             )
-        try:
+        with ExitStack() as stack:
             for other in rivals:
-                other.detach(but=Scope.STRATEGY)
+                stack.enter_context(other.giving_way())
             yield
-        except BaseException:
-            for other, optimizers in rivals.items():
-                other._claim()
-                other._settle()
-                for optimizer in optimizers:
-                    other.attach(optimizer)
-            raise
 
     def _claim(self) -> None:
         if self not in _in_use:
