@@ -62,6 +62,7 @@ def save_checkpoint(strategy: SupervisedTemplate, path: Location) -> None:
         "optimizer": training_state.optimizer_state(strategy.optimizer, strategy.model),
         "projector": plugin.projector.state_dict() if plugin else None,
         "classifier": classifier.state_dict() if classifier else None,
+        "first_labels": plugin and plugin.choice.labels and sorted(plugin.choice.labels),
         "others": _states_of_others(strategy),
         "settings": _settings(strategy),
         "experiences": _record_of(strategy).fingerprints,
@@ -69,6 +70,7 @@ def save_checkpoint(strategy: SupervisedTemplate, path: Location) -> None:
         "generators": training_state.generator_states(strategy.device),
         "accuracy": [matrix.result() for matrix in _matrices(strategy)],
         "trained": [matrix.trained for matrix in _matrices(strategy)],
+        "test_sets": [matrix.test_sets for matrix in _matrices(strategy)],
     }
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     atomic_files.save(Path(path), state, FORMAT)
@@ -95,22 +97,29 @@ def load_checkpoint(strategy: SupervisedTemplate, path: Location, stream: Iterab
         experiences = iter(stream)
         grow_heads(strategy, islice(experiences, done))
         _grow_as_evaluation_did(strategy, experiences, state["model"])
+        if state["optimizer"]["state"].keys() - training_state.names_in(
+            strategy.optimizer, strategy.model
+        ):
+            strategy.make_optimizer()  # training went on after that growth
         if classifier is not None:
             classifier.load_state_dict(state["classifier"])
             classifier.bind(strategy)
         if plugin is not None:
+            plugin.choice.labels = set(state.get("first_labels") or ()) or None
             plugin.projector.model = strategy.model
             plugin.projector.load_state_dict(state["projector"])
         unwrapped(strategy.model).load_state_dict(state["model"])
+        if classifier is not None:
+            classifier.attach(strategy.model)  # format 1 did not keep it in the weights
         training_state.restore_optimizer(strategy.optimizer, strategy.model, state["optimizer"])
         vars(strategy.clock).update({key: state["clock"][key] for key in vars(strategy.clock)})
+        for key in ("_choice", "class_incremental"):  # our strategies once had these attributes
+            state.get("others", {}).get("strategy", {}).pop(key, None)
         for name, owner in _others(strategy).items() if "others" in state else ():
             other_state.restore(owner, state["others"][name], strategy.device)
-        orders = state.get("trained") or [None] * len(state["accuracy"])
-        for matrix, rows, order in zip(
-            _matrices(strategy), state["accuracy"], orders, strict=False
-        ):
-            matrix.restore(rows, order)
+        parts = [state[key] for key in ("accuracy", "trained", "test_sets") if key in state]
+        for matrix, *own in zip(_matrices(strategy), *parts, strict=False):
+            matrix.restore(*own)
         training_state.restore_generators(state["generators"], strategy.device)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(
@@ -134,8 +143,8 @@ def grow_heads(strategy: SupervisedTemplate, experiences: Iterable[Any]) -> None
 
 def _classifier_for(strategy: SupervisedTemplate, saved: Any) -> ClassIncrementalPlugin | None:
     """Return the plugin that takes the saved state. Our strategies may not have added it yet."""
-    classifier = classifier_of(strategy)
-    if saved and classifier is None and getattr(strategy, "class_incremental", False):
+    classifier, plugin = classifier_of(strategy), plugin_of(strategy)
+    if saved and classifier is None and plugin is not None and plugin.class_incremental:
         classifier = ClassIncrementalPlugin()
         strategy.plugins = [classifier, *strategy.plugins]
     if (classifier is None) != (saved is None):
@@ -227,6 +236,11 @@ def _check_same_experiment(
 ) -> None:
     """Compare what the checkpoint has recorded. Older ones have no such record."""
     saved, now = state.get("settings", {}), _settings(strategy)
+    if (state.get("classifier") or {}).get("format") == 1 and "classifier" in saved:
+        # Drift correction was off by default. Such a run goes on with it, unless it is turned off.
+        earlier, present = (json.loads(each["classifier"]) for each in (saved, now))
+        earlier["drift_ridge"] = earlier["drift_ridge"] or present["drift_ridge"]
+        saved["classifier"] = json.dumps(earlier)
     changes = [
         f"{key} was {value} and is {now[key]}"
         for key, value in saved.items()

@@ -18,7 +18,6 @@ from avalanche_sd.methods import METHODS
 from avalanche_sd.methods.decoupling import SpaceDecoupling
 from avalanche_sd.methods.registry import ExtensionChoice
 from avalanche_sd.plugins import ProjectionPlugin
-from avalanche_sd.plugins.class_incremental.automatic import AutomaticChoice
 
 
 class Projecting:
@@ -46,21 +45,13 @@ class Projecting:
             extensions=extensions,
             seed=seed,
             rebuild_every=rebuild_every,
+            class_incremental=class_incremental,
             **{key: kwargs.pop(key) for key in METHODS[self.method].model_fields if key in kwargs},
         )
         kwargs |= {"plugins": [*(plugins or ()), plugin], "eval_mb_size": eval_mb_size}
         super().__init__(**kwargs)
         self.projector = plugin.projector
         self.projector.model = kwargs["model"]
-        # A method that needs task labels refuses a class-incremental stream.
-        self.class_incremental = class_incremental and not plugin.core.extensions.needs_task_labels
-        self._choice = AutomaticChoice()
-
-    def check_model_and_optimizer(self, **kwargs: Any) -> None:
-        """Adapt the model to an experience, and choose the classifier before the plugins run."""
-        super().check_model_and_optimizer(**kwargs)  # type: ignore[misc]
-        if self.class_incremental and self.is_training:  # type: ignore[attr-defined]
-            self._choice.before_experience(self)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

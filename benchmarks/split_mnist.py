@@ -25,7 +25,7 @@ ROWS: dict[str, tuple[Any, dict[str, Any] | None]] = {
     "`GPMSD`": (GPMSD, None),
     "`AdamNSCLSD`": (AdamNSCLSD, None),
     "`Naive` with the plugin": (Naive, {}),
-    "The same with `drift_ridge=0.01`": (Naive, {"drift_ridge": 0.01}),
+    "The same without drift correction": (Naive, {"drift_ridge": None}),
     "Training on the first task only": (Naive, {}),
     "No training": (Naive, {}),
 }

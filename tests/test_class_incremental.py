@@ -38,8 +38,7 @@ from avalanche_sd import (
 )
 from avalanche_sd.maths.class_statistics import ClassStatistics, drift_map, linear_discriminant
 from avalanche_sd.plugins.class_incremental import features
-from avalanche_sd.plugins.class_incremental.criteria import smoothed_over_unmasked
-from avalanche_sd.plugins.class_incremental.head_hook import MASKED
+from avalanche_sd.plugins.class_incremental.criteria import MASKED, smoothed_over_unmasked
 from avalanche_sd.plugins.class_incremental.plugin import classifier_of
 from avalanche_sd.protocol import TrainingProtocol, validate
 from avalanche_sd.streams.scenario import scenario_of
@@ -137,7 +136,7 @@ def test_our_strategies_need_no_argument_and_stock_metrics_see_it(kind, options,
     assert metrics[f"Top1_Acc_Stream/{stream}/Task000"] == pytest.approx(accuracy(model, data))
     assert metrics[f"ConfusionMatrix_Stream/{stream}"].trace() == round(96 * accuracy(model, data))
     assert metrics[f"StreamForgetting/{stream}"] < 0.05
-    assert "ClassIncrementalPlugin predicts by lda" in strategy.projector.report()
+    assert "ClassIncrementalPlugin writes its classifier" in strategy.projector.report()
     assert list(strategy.projector.dimensions()) == ["0.0"]
 
 
@@ -159,7 +158,8 @@ def test_a_step_is_that_of_a_loss_over_the_current_classes():
     expected = copy.deepcopy(model)
     cross_entropy(expected(x)[:, classes], local).backward()
     torch.optim.SGD(expected.parameters(), 0.1).step()
-    build(Naive, model, plugins=[ClassIncrementalPlugin()]).train(experience)
+    build(Naive, model, plugins=[plugin := ClassIncrementalPlugin()]).train(experience)
+    plugin.detach()
     torch.testing.assert_close(weights(model), weights(expected))
 
 
@@ -177,9 +177,8 @@ def test_other_scenarios_are_left_as_they_were(scenario, lazy, monkeypatch):
     for kind in (GPM, Naive):
         torch.manual_seed(0)
         model = MultiHead() if scenario == "task" else nn.Linear(64, 6)
-        own = (
-            {"class_incremental": scenario != "off"} if kind is GPM else {"plugins": [GPMPlugin()]}
-        )
+        plain = {"plugins": [GPMPlugin(class_incremental=False)]}
+        own = {"class_incremental": scenario != "off"} if kind is GPM else plain
         build(kind, model, **own).train(stream)
         outputs.append(model.eval()(data.tensors[0], *[0] * (scenario == "task")))
     assert torch.equal(*outputs)
@@ -209,12 +208,13 @@ def test_few_examples_and_no_training(classifier, per_class):
     strategy = build(GPM, model, train_epochs=0, plugins=[plugin])
     strategy.train(split(data).train_stream)
     assert [each for each in strategy.plugins if type(each) is type(plugin)] == [plugin]
-    torch.testing.assert_close(weights(model), before, atol=0, rtol=0)
     assert accuracy(model, data) == 1
     if classifier == "nearest-mean":
         x = torch.randn(50, 12)
         cosines = cosine_similarity(predict(model[0], x)[:, None], class_means(model, *data[:]), -1)
         assert torch.equal(predict(model, x).argmax(1), cosines.argmax(1))
+    plugin.detach()
+    torch.testing.assert_close(weights(model), before, atol=0, rtol=0)
 
 
 def test_classes_that_return_are_pooled_and_old_examples_count_once(monkeypatch):
@@ -299,8 +299,10 @@ def test_replay_and_lwf_keep_their_effect():
         losses, backward = [], strategy.backward
         strategy.backward = lambda s=strategy, x=losses, b=backward: x.append(s.loss.item()) or b()
         strategy.train(stream[0])
+        classifier_of(strategy).detach()
         old = model[1].weight[stream[0].classes_in_this_experience].clone()
         strategy.train([stream[1]])
+        classifier_of(strategy).detach()
         trained.append(not torch.equal(model[1].weight[stream[0].classes_in_this_experience], old))
         strategy.train([stream[0]])
         assert max(losses) < 5
@@ -318,6 +320,7 @@ def test_imprinting_and_drift_correction():
     optimizer = torch.optim.SGD(model.parameters(), 0)
     strategy = build(GPM, model, optimizer, plugins=[ClassIncrementalPlugin(imprint_scale=4)])
     strategy.train(split(data, 1).train_stream)
+    classifier_of(strategy).detach()
     length = predict(model[0], data.tensors[0]).norm(dim=1).mean()
     torch.testing.assert_close(model[1].weight, 4 / length * nn.functional.normalize(means).float())
 
@@ -339,8 +342,10 @@ def test_a_checkpoint_resumes_bit_for_bit_and_the_state_predicts_alone(grows, tm
     plugin.load_state_dict(through_a_file(classifier_of(whole).state_dict()))
     plugin.attach(model)
     assert torch.equal(predict(model, data.tensors[0]), expected)
-    plugin.detach()
-    assert not model[1]._forward_hooks
+    for each in (plugin, classifier_of(whole)):
+        each.detach()
+    assert_equal_weights(model, whole.model)
+    assert not torch.equal(predict(model, data.tensors[0]), expected)
     for options in ({"class_incremental": False}, {"plugins": [type(plugin)(shrinkage=1)]}):
         with pytest.raises(InputError, match=r"(?i)does not fit.*class"):
             load_checkpoint(build(GPMSD, network(grows), **options), path, stream)
@@ -348,7 +353,7 @@ def test_a_checkpoint_resumes_bit_for_bit_and_the_state_predicts_alone(grows, tm
 
 def test_a_checkpoint_from_before_the_classifier_goes_on_without_it(tmp_path):
     stream, path = split(blobs()).train_stream, tmp_path / "state.pt"
-    whole = build(Naive, network(), plugins=[GPMPlugin()])
+    whole = build(Naive, network(), plugins=[GPMPlugin(class_incremental=False)])
     whole.train(stream[0])
     save_checkpoint(whole, path)
     whole.train(stream[1])
@@ -388,6 +393,7 @@ def test_the_head_of_a_vision_transformer_is_found():
         (network, {"shrinkage": 0}, "shrinkage: should be greater than 0"),
         (network, {"head": "2"}, "no module named '2'"),
         (network, {"head": "0.0"}, "does not predict by the output of '0.0'"),
+        (network, {"head": ""}, "cannot hold the classifier"),
         (lambda: nn.Linear(12, 2), {}, "The head has 2 outputs"),
     ],
 )
@@ -398,7 +404,7 @@ def test_bad_input(model, options, message):
         )
 
 
-def test_no_step_waits_and_a_task_costs_one_pass():
+def test_no_step_waits_and_a_task_costs_at_most_two_passes():
     benchmark, rows = split(blobs()), []
     with FakeDevice() as device:
         counter, model = WaitCounter(device), network().to(FAKE)
@@ -407,7 +413,7 @@ def test_no_step_waits_and_a_task_costs_one_pass():
         strategy.train(benchmark.train_stream)
         assert counter.waits == []
         strategy.eval(benchmark.test_stream)
-    assert sum(rows) == 2 + 3 * 5 + 3 * 96  # finding the head, the bases, and three passes
+    assert sum(rows) == 3 * 2 + 3 * 5 + 3 * 96 + 2 * 32  # the head, the bases, passes, and drift
 
 
 def test_a_model_that_was_compiled_and_evaluated_first_gets_the_classifier():
@@ -431,22 +437,19 @@ def test_resuming_without_the_statistics_is_refused():
     [{"target_modules": ["0.0"], "modules_to_save": ["1"]}, {"target_modules": r"0\.0|1"}],
     ids=["saved head", "adapted head"],
 )
-def test_the_classifier_outlives_copies_and_unloading_but_not_other_training(adapters):
+def test_the_classifier_outlives_unloading(adapters):
     from peft import LoraConfig, get_peft_model
 
-    data, copies = blobs(), []
-    model = get_peft_model(network(), LoraConfig(**adapters))
+    data, model = blobs(), get_peft_model(network(), LoraConfig(**adapters))
     strategy = build(GPM, model, threshold=0.5)
-    strategy.evaluator.after_training_exp = lambda *_, **__: copies.append(copy.deepcopy(model))
     with warnings.catch_warnings(action="ignore"):  # that the trained adapter is full
         strategy.train(split(data).train_stream)
-    plain = model.merge_and_unload()
-    plain.train()(data.tensors[0])  # a pass without a backward pass trains nothing
-    assert accuracy(copies[-1], data) == accuracy(plain, data) > 0.95
-    plain.requires_grad_(True)
-    build(Naive, plain).train(split(data).train_stream[0])
-    expected = nn.functional.linear(predict(plain[0], data.tensors[0]), *plain[1].parameters())
-    assert torch.equal(predict(plain, data.tensors[0]), expected)
+    x, lda = data.tensors[0], linear_discriminant(ClassStatistics(**statistics(strategy)), 0.05)
+    before, plain = predict(model, x), model.merge_and_unload()
+    expected = lda.scores(predict(plain[0], x)).softmax(1).float()
+    for logits in (before, predict(plain, x)):
+        torch.testing.assert_close(logits.softmax(1), expected, atol=1e-3, rtol=0)
+    assert accuracy(plain, data) > 0.95
 
 
 @pytest.mark.parametrize("weight", [None, torch.arange(1.0, 7)])

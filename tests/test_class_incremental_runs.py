@@ -12,6 +12,8 @@ import yaml
 from avalanche_sd import load_run
 from avalanche_sd.cli import main
 from avalanche_sd.data.mnist import MNIST
+from avalanche_sd.plugins.class_incremental.plugin import classifier_of
+from avalanche_sd.protocol import Score
 from avalanche_sd.streams import split_cifar100
 from benchmarks import split_mnist
 from copies import write_cifar_pickles
@@ -82,7 +84,7 @@ def test_a_run_resumes_and_loads_with_its_classifier(method, words, data, monkey
         x, y, _ = experience.dataset.collate_fn(list(experience.dataset))
         scores = model(x)
         assert torch.equal(scores, load_run("parts")(x))
-        assert scores[:, :20].exp().sum(1).tolist() == pytest.approx([1] * len(x), abs=1e-4)
+        assert scores.argmax(1).max() < 20
         assert 100 * (scores.argmax(1) == y).double().mean() == pytest.approx(reported)
 
     Path("parts/results.json").unlink()  # as if it was stopped after its last task
@@ -93,12 +95,14 @@ def test_a_run_resumes_and_loads_with_its_classifier(method, words, data, monkey
 def test_the_report_names_the_scenario_and_each_classifier(data, capsys):
     words = ["cifar100-10-short/gpm", *SMALL, *MLP, "--data", data]
     assert run(*words, "train.epochs=0", "--out", "out/frozen") == 0
-    assert "Class-incremental: the model predicts by LDA" in capsys.readouterr().out
+    assert "Class-incremental: the model predicts by ridge" in capsys.readouterr().out
     assert run(*words, "classifier=false", "--out", "out/head") == 0
     assert results_in("out/head")["classifier"] is None
     assert main(["report", "out"]) == 0
     table = Path("out/report/table.md").read_text()
-    assert all(text in table for text in ("mlp, class-incremental", "| LDA", "| its head"))
+    assert all(text in table for text in ("mlp, class-incremental", "| ridge", "| its head"))
+    assert 0 < table.index(" Last |") < table.index(" Average |") < table.index(" ACC |")
+    assert "Method & Last & Average" in Path("out/report/table.tex").read_text()
     assert "null" not in table
 
 
@@ -107,6 +111,8 @@ def test_the_report_names_the_scenario_and_each_classifier(data, capsys):
     [
         (["digits/gpm", SMALL[0]], "cannot be class-incremental"),
         (["cifar100-10/trgp-sd", SMALL[0]], "trgp needs task labels"),
+        (["cifar100-10/gpm", "benchmark.first_classes=50"], "benchmark.first_classes: the heads"),
+        (["digits/gpm", "benchmark.class_order=shuffled"], "has all classes"),
         (["digits/gpm", "train.epochs=0"], "train.epochs: should be greater"),
         (["cifar100-10/gpm", SMALL[0], "classifier.name=knn"], "classifier.name: should be"),
     ],
@@ -143,6 +149,45 @@ def test_an_older_run_is_not_taken_for_one_with_the_classifier(task_labels, is_f
     assert not results_in("old").get("classifier")
     assert run(*words, "--out", "new") == 0
     assert bool(results_in("new")["classifier"]) != task_labels
+
+
+@pytest.mark.parametrize("task_labels", [False, True])
+def test_a_run_from_before_drift_correction_is_not_taken_for_one_with_it(task_labels, capsys):
+    Path("blobs.py").write_text(SOURCE)
+    benchmark = f"benchmark={{name: 'blobs.py:blobs', arguments: {{task_labels: {task_labels}}}}}"
+    words = ["digits/gpm", benchmark, *MLP, "train.epochs=1", "--out", "old"]
+    assert run("digits/gpm", *words[1:-2], "classifier.drift_ridge=null", *words[-2:]) == 0
+    assert run(*words) == (0 if task_labels else 2)
+    assert ("classifier.drift_ridge=null" in capsys.readouterr().err) != task_labels
+
+
+@pytest.mark.parametrize(("own", "expected"), [(90.0, "head"), (50.0, "ridge")])
+def test_a_baseline_predicts_by_what_does_better_on_validation_data(own, expected, monkeypatch):
+    def validate(strategy, _):
+        is_own = not classifier_of(strategy).state_dict()["own_head"]
+        return Score(0.0, own if is_own else 70.0)
+
+    monkeypatch.setattr("avalanche_sd.experiments.running.classifying.validate", validate)
+    Path("blobs.py").write_text(SOURCE)
+    assert run("digits/replay", "benchmark={name: 'blobs.py:blobs'}", MLP[0], "--out", "out") == 0
+    assert results_in("out")["predicts_by"] == expected
+    stored = torch.load("out/checkpoint.pt", weights_only=True)
+    assert bool(stored["classifier"]["state"]["own_head"]) == (expected == "ridge")
+    assert torch.equal(load_run("out").model.fc2.weight, stored["model"]["fc2.weight"])
+
+
+def test_a_large_first_task_and_a_class_order(data):
+    stream = split_cifar100(3, data=data, first_classes=50, class_order="shuffled").test_stream
+    assert [len(each.classes_in_this_experience) for each in stream] == [50, 25, 25]
+    keys = ["tasks=3", "first_classes=6", "class_order=[9,8,7,6,5,4,3,2,1,0]"]
+    words = ["cifar100-10-short/gpm", *SMALL, *MLP, *(f"benchmark.{key}" for key in keys)]
+    assert run(*words, "--data", data, "--out", "out") == 0
+    results = results_in("out")
+    (first,), (old, new) = results["accuracy_matrix"]
+    assert results["last_acc"] == pytest.approx((6 * old + 2 * new) / 8)
+    assert results["average_acc"] == pytest.approx((first + results["last_acc"]) / 2)
+    assert curves_in("out")["accuracy/last"][-1] == (2, pytest.approx(results["last_acc"]))
+    assert load_run("out")(torch.zeros(1, 3, 32, 32)).shape == (1, 10)
 
 
 @pytest.mark.parametrize("row", ["`GPMSD`", "`AdamNSCLSD`"])

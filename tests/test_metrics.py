@@ -3,12 +3,15 @@ from statistics import fmean
 import pytest
 import torch
 from avalanche.benchmarks import split_online_stream
+from avalanche.benchmarks.scenarios.deprecated.generators import dataset_benchmark
+from avalanche.benchmarks.scenarios.online import split_continuous_linear_decay_stream
+from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metrics import accuracy_metrics, bwt_metrics
 from avalanche.logging import TensorboardLogger
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
 
-from avalanche_sd import GPMSD
+from avalanche_sd import GPMSD, TRGP, ProjectionWarning
 from avalanche_sd.metrics import AccuracyMatrix, SubspaceDimensions
 from avalanche_sd.models import MLP
 from avalanche_sd.streams import TensorBatches, permuted_digits
@@ -46,13 +49,72 @@ def test_they_agree_with_avalanches_own_metrics(digits):
     assert matrix.bwt == last["accuracy/BWT"] == pytest.approx(100 * bwt)
 
 
-def test_other_streams_and_periodic_evaluations_do_not_count(digits):
+@pytest.mark.parametrize("kind", [Naive, TRGP])
+@pytest.mark.parametrize("factor", [1, 0.5])
+def test_a_periodic_evaluation_counts_only_with_the_final_weights(factor, kind, digits):
+    class Shrinking(SupervisedPlugin):
+        def after_training_exp(self, strategy, **kwargs):
+            strategy.model.fc3.weight.data *= factor
+
     matrix, on_valid = AccuracyMatrix(), AccuracyMatrix("valid")
-    strategy = strategy_with(Naive, matrix, on_valid, eval_every=1, train_epochs=2)
+    options = {"eval_every": 1, "train_epochs": 2, "eval_mb_size": 400}
+    strategy = strategy_with(kind, matrix, on_valid, **options)
+    strategy.plugins.insert(0, Shrinking())
     strategy.train(digits.train_stream[0], eval_streams=[digits.test_stream])
     strategy.eval(digits.valid_stream)
-    assert matrix.result() == [[None]]
     assert on_valid.acc > 50
+    periodic = matrix.result()[-1]
+    strategy.eval(digits.test_stream)
+    assert periodic == (matrix.result()[-1] if factor == 1 else [None])
+
+
+def test_last_and_average_weigh_examples():
+    matrix, sizes = AccuracyMatrix(), {"sizes": {0: 300, 1: 100}, "is_blended": False}
+    matrix.restore([[90.0], [80.0, 40.0]], test_sets=sizes)
+    assert (matrix.acc, matrix.last, matrix.average) == (60, 70, 80)
+
+
+def classes(test_sets):
+    """Returns six classes in tasks of four and two, with a test set for each or one for both."""
+    labels = torch.arange(6).repeat(20)
+    x = torch.eye(6)[labels] + 0.5 * torch.randn(120, 6)
+
+    def part(rows):
+        data = torch.utils.data.TensorDataset(x[rows], labels[rows])
+        data.targets = labels[rows].tolist()
+        return data
+
+    tasks = [part(labels < 4), part(labels >= 4)]
+    is_one = test_sets == 1
+    tests = [part(labels >= 0)] if is_one else tasks
+    return dataset_benchmark(tasks, tests, complete_test_set_only=is_one), x, labels
+
+
+@pytest.mark.parametrize("test_sets", [1, 2])
+def test_each_test_example_is_filed_under_its_task(test_sets):
+    (benchmark, x, labels), matrix, rows = classes(test_sets), AccuracyMatrix(), []
+    strategy = build(Naive, torch.nn.Linear(6, 6), evaluator=EvaluationPlugin(matrix))
+    for experience in benchmark.train_stream:
+        strategy.train(experience)
+        published = strategy.eval(benchmark.test_stream)
+        rows.append(100 * (strategy.model(x).argmax(1) == labels).double())
+    first, last = rows[0][labels < 4].mean().item(), rows[1].mean().item()
+    final = [rows[1][own].mean().item() for own in (labels < 4, labels >= 4)]
+    assert matrix.result() == [pytest.approx([first]), pytest.approx(final)]
+    assert matrix.last == published["accuracy/last"] == pytest.approx(last)
+    assert matrix.average == published["accuracy/average"] == pytest.approx((first + last) / 2)
+
+
+def test_a_blurry_stream_has_an_accuracy_but_no_backward_transfer():
+    (benchmark, x, labels), matrix = classes(2), AccuracyMatrix()
+    strategy = build(Naive, torch.nn.Linear(6, 6), evaluator=EvaluationPlugin(matrix))
+    strategy.train(split_continuous_linear_decay_stream(benchmark.train_stream, 10, 5, 3, True))
+    strategy.eval(benchmark.test_stream)
+    assert matrix.last == pytest.approx(
+        100 * (strategy.model(x).argmax(1) == labels).double().mean()
+    )
+    with pytest.warns(ProjectionWarning, match="blends its tasks"):
+        assert matrix.bwt is None
 
 
 def test_bwt_is_unknown_rather_than_zero_if_only_the_end_is_evaluated(digits):
@@ -60,7 +122,8 @@ def test_bwt_is_unknown_rather_than_zero_if_only_the_end_is_evaluated(digits):
     strategy = strategy_with(Naive, matrix)
     strategy.train(digits.train_stream)
     assert "accuracy/BWT" not in strategy.eval(digits.test_stream)
-    assert matrix.bwt is None
+    with pytest.warns(ProjectionWarning, match="task 0 was not evaluated .* of task 0"):
+        assert matrix.bwt is None
     assert matrix.acc > 50
 
 

@@ -12,6 +12,7 @@ from avalanche_sd.engine.enforcement.drift import DriftDetector
 from avalanche_sd.engine.extension_set import ExtensionSet
 from avalanche_sd.engine.installed import Installed
 from avalanche_sd.engine.layers import find_layers
+from avalanche_sd.engine.layers.norms import running_statistics
 from avalanche_sd.engine.method import Method, Rule
 from avalanche_sd.engine.new_adapters import with_new_adapters
 from avalanche_sd.engine.overview import Overview
@@ -42,6 +43,8 @@ class Protection:
         self.drift = DriftDetector(installed)
         #: For each module that is treated as if ``exclude`` named it, what a report says of it.
         self.exemptions: dict[str, str] = {}
+        #: Whether norm layers train on each batch's statistics, and keep their running ones.
+        self.norms_train_on_batches = False
         self._warnings_given: set[str] = set()
 
     @property
@@ -58,7 +61,11 @@ class Protection:
             for name, layer in find_layers(self.model).items()
             if name in self.constraints and names[id(layer.weight)] not in unprotected
         }
-        return constraints, self.state.held - unprotected
+        held = self.state.held - unprotected
+        if self.norms_train_on_batches and self.state.tasks:
+            excluded = exempt(self.model, self.method.model_copy(update={"hold_norms": True}))
+            held |= running_statistics(self.model) - excluded
+        return constraints, held
 
     def with_new_adapters(self, refuse: bool = True) -> State:
         """Return the state with the model's new LoRA adapters. Its weights must be loaded."""

@@ -55,7 +55,7 @@ class StepGuard:
         self._hooks_to_reach = [hook for hook in IN_EACH_STEP if extensions.with_hook(hook)]
         self._attached: list[ref[Optimizer]] = []
         self._wrappers: list[WrapperCheck] = []
-        self._buffers: buffers.Frozen = {}
+        self._buffers: tuple[buffers.Frozen, bool] = {}, False
         #: The parameters that the model and the optimizers had when the layers were last found.
         self._known: dict[int, Tensor] = {}
         #: The optimizers whose gradients have got the penalties that need no call, in this step.
@@ -284,8 +284,11 @@ class StepGuard:
             self._drift.check()
             self._held += project_zero_init_lora(layers, constraints)
             self._drift.mark_again()
-        if (frozen := buffers.buffers_named(model, names)) != self._buffers:
-            buffers.freeze(self._installed, model, frozen)
+        on_batches = self._protection.norms_train_on_batches
+        if (
+            frozen := (buffers.buffers_named(model, names, on_batches), on_batches)
+        ) != self._buffers:
+            buffers.freeze(self._installed, model, *frozen)
             self._buffers = frozen
         self._planner.restart(layers, constraints, self._held)
         self._drift.follow(layers, self._held)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-#: Turns cosines into logits. It changes the loss that is reported, and no prediction.
-COSINE_SCALE = 16.0
+#: These turn cosines and regressions into logits. They change the reported loss, and no prediction.
+COSINE_SCALE, MEAN_SCORE = 16.0, 8.0
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,13 @@ class LinearClassifier:
     centre: Tensor
     weight: Tensor
     bias: Tensor
-    #: Whether the features are first scaled to unit length.
+    #: Whether the features are first scaled to unit length, and the length that they tend to have.
     normalises: bool = False
+    length: float = 1.0
+
+    def as_layer(self) -> tuple[Tensor, Tensor]:
+        """Return the weight and bias of a linear layer that ranks the classes in the same way."""
+        return self.weight.T / self.length, self.bias - self.centre @ self.weight
 
     def scores(self, features: Tensor) -> Tensor:
         features = features.to(self.weight.dtype)
@@ -91,13 +96,8 @@ def linear_discriminant(statistics: ClassStatistics, shrinkage: float) -> Linear
 
     ``shrinkage`` times the covariance's mean eigenvalue is added to its diagonal.
     """
-    assert statistics.scatter is not None
-    freedom = max(1, int(statistics.counts.sum()) - len(statistics.labels))
-    covariance, centre = statistics.scatter / freedom, statistics.means.mean(0)
+    (covariance, ridge), centre = _covariance(statistics, shrinkage), statistics.means.mean(0)
     offsets = statistics.means - centre
-    variance, spread = float(covariance.diagonal().mean()), float(offsets.square().mean())
-    # With one example a class there is no variance, and the nearest mean decides.
-    ridge = shrinkage * variance if variance > 1e-12 * spread else spread or 1.0
     weight = torch.linalg.solve(_with_ridge(covariance, ridge), offsets.T)
     return LinearClassifier(statistics.labels, centre, weight, -(offsets * weight.T).sum(1) / 2)
 
@@ -106,7 +106,22 @@ def nearest_mean(statistics: ClassStatistics) -> LinearClassifier:
     """Return the classifier that picks the class mean with the largest cosine."""
     weight = COSINE_SCALE * normalize(statistics.means, dim=1).T
     centre, bias = (weight.new_zeros(size) for size in weight.shape)
-    return LinearClassifier(statistics.labels, centre, weight, bias, normalises=True)
+    length = float(statistics.means.norm(dim=1).mean()) or 1.0
+    return LinearClassifier(statistics.labels, centre, weight, bias, True, length)
+
+
+def ridge_classifier(statistics: ClassStatistics, shrinkage: float) -> LinearClassifier:
+    """Return DPCR's classifier, which has no bias: ridge regression, with rows of equal length.
+
+    The classes count equally. ``shrinkage`` is as for ``linear_discriminant``.
+    """
+    covariance, ridge = _covariance(statistics, shrinkage)
+    means = statistics.means
+    moment = covariance + means.T @ means / len(means)
+    weight = normalize(torch.linalg.solve(_with_ridge(moment, ridge), means.T), dim=0)
+    weight *= MEAN_SCORE / (float((means * weight.T).sum(1).mean()) or 1.0)
+    centre, bias = (weight.new_zeros(size) for size in weight.shape)
+    return LinearClassifier(statistics.labels, centre, weight, bias)
 
 
 def drift_map(before: Tensor, after: Tensor, ridge: float) -> Tensor:
@@ -120,6 +135,16 @@ def drift_map(before: Tensor, after: Tensor, ridge: float) -> Tensor:
     penalty = ridge * float(moment.diagonal().mean()) or 1.0
     change = torch.linalg.solve(_with_ridge(moment, penalty), before.T @ (after - before))
     return _with_ridge(change, 1.0)
+
+
+def _covariance(statistics: ClassStatistics, shrinkage: float) -> tuple[Tensor, float]:
+    """Return the covariance within the classes, and what to add to its diagonal."""
+    assert statistics.scatter is not None
+    freedom = max(1, int(statistics.counts.sum()) - len(statistics.labels))
+    covariance, offsets = statistics.scatter / freedom, statistics.means - statistics.means.mean(0)
+    variance, spread = float(covariance.diagonal().mean()), float(offsets.square().mean())
+    # With one example a class there is no variance, and the nearest mean decides.
+    return covariance, shrinkage * variance if variance > 1e-12 * spread else spread or 1.0
 
 
 def _with_ridge(matrix: Tensor, ridge: float) -> Tensor:

@@ -7,9 +7,8 @@ treated as tasks, so they are collected until a task boundary or a number of exa
 import warnings
 from typing import Any
 
-from avalanche.benchmarks.scenarios.online import OnlineCLExperience
-
 from avalanche_sd.errors import ProjectionWarning
+from avalanche_sd.streams.scenario import is_online, whole_stream
 from avalanche_sd.utils.settings import Count, Settings
 
 #: The default number of examples between rebuilds, on a stream that hides its task boundaries.
@@ -28,12 +27,16 @@ class Backlog:
         self.datasets: list[Any] = []
         self._examples = 0
         self._since_boundary = 0
+        #: How many experiences the present call of ``train`` has had.
+        self.in_this_call = 0
         self._has_warned = False
 
     def add(self, experience: Any) -> None:
         self.datasets.append(experience.dataset)
         self._examples += len(experience.dataset)
-        self._since_boundary = 1 if starts_task(experience) else self._since_boundary + 1
+        self.in_this_call += 1
+        is_first = not is_online(experience) or experience.is_first_subexp
+        self._since_boundary = 1 if is_first else self._since_boundary + 1
 
     def clear(self) -> None:
         self.datasets, self._examples = [], 0
@@ -49,9 +52,7 @@ class Backlog:
         if not is_online(experience):
             return self.interval is None
         if experience.access_task_boundaries:
-            # Avalanche does not set `is_last_subexp` if the task divides evenly into experiences.
-            is_last = self._since_boundary == experience.sub_stream_length
-            return is_last or experience.is_last_subexp
+            return self._ends_task(experience)
         if self.interval is None and not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -63,9 +64,24 @@ class Backlog:
             )
         return self._examples >= (self.interval or DEFAULT_INTERVAL)
 
+    def is_due_at_end(self, experience: Any) -> bool:
+        """Whether an online stream has ended with this experience, the last that ``train`` got.
 
-def is_online(experience: Any) -> bool:
-    return isinstance(experience, OnlineCLExperience)
+        It has if ``train`` got a stream. A single experience must say that it is the last of all.
+        """
+        if not (self.datasets and is_online(experience)) or hasattr(experience, "is_followed"):
+            return False
+        if self.in_this_call > 1 or experience.sub_stream_length == 1:
+            return True
+        if not self._ends_task(experience):
+            return False
+        whole = experience.origin_experience
+        stream = whole and whole_stream(whole)
+        return not whole or (stream is not None and whole.current_experience + 1 == len(stream))
+
+    def _ends_task(self, experience: Any) -> bool:
+        # Avalanche does not set `is_last_subexp` if the task divides evenly into experiences.
+        return self._since_boundary == experience.sub_stream_length or experience.is_last_subexp
 
 
 def starts_task(experience: Any) -> bool:

@@ -6,8 +6,8 @@ import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
 
-from avalanche_sd.plugins.backlog import is_online
 from avalanche_sd.streams.fingerprint import fingerprint
+from avalanche_sd.streams.scenario import is_online
 
 
 class DataRecord(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]

@@ -15,8 +15,9 @@ from avalanche_sd.errors import InputError, abridge
 from avalanche_sd.methods.decoupling import SpaceDecoupling
 from avalanche_sd.methods.registry import ExtensionChoice, MethodChoice
 from avalanche_sd.plugins import task_routing
-from avalanche_sd.plugins.backlog import Backlog, is_online
+from avalanche_sd.plugins.backlog import Backlog
 from avalanche_sd.plugins.batch_tags import unpack_and_tag
+from avalanche_sd.plugins.class_incremental.automatic import AutomaticChoice
 from avalanche_sd.plugins.data_record import DataRecord
 from avalanche_sd.plugins.mixed_precision import precision_of
 from avalanche_sd.plugins.sorted_data import mix_if_needed
@@ -25,10 +26,10 @@ from avalanche_sd.plugins.strategy_access import (
     another_plugin_has,
     indexed,
     is_stock,
-    whole_stream,
 )
 from avalanche_sd.plugins.task_ending import TaskEnding
 from avalanche_sd.projector import Projector, core_of
+from avalanche_sd.streams.scenario import is_online, whole_stream
 
 
 class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
@@ -40,6 +41,8 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
         extensions: Further extensions, as instances, classes or names.
         seed: Seeds the choice of examples.
         rebuild_every: The examples between rebuilds of the bases, on an online stream.
+        class_incremental: Whether to add a ``ClassIncrementalPlugin`` on such a stream. A strategy
+            that has its own way to predict old classes, as by replay, gets none.
         **settings: The fields of the method's class, such as ``samples`` and ``threshold``.
     """
 
@@ -54,6 +57,7 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
         extensions: Sequence[ExtensionChoice] = (),
         seed: int = 0,
         rebuild_every: int | None = None,
+        class_incremental: bool = True,
         **settings: Any,
     ) -> None:
         super().__init__()
@@ -75,6 +79,9 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
         self._has_penalty = bool(self._extensions.with_hook("penalty"))
         self._ending = TaskEnding(self._end_task)
         self._backlog = Backlog(rebuild_every)
+        # A method that needs task labels refuses a class-incremental stream.
+        self.class_incremental = class_incremental and not self._extensions.needs_task_labels
+        self.choice = AutomaticChoice(self.core)
         self.data_record = DataRecord()
         self._router: task_routing.Router | None = None
         #: Whether nothing reads or edits the gradients before the step, as the fast path needs.
@@ -115,13 +122,22 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
         if self.core.protection.bound is strategy.model and self.projector.tasks:
             self.projector.attach(strategy.optimizer)  # other plugins may run the model before us
         self._install(strategy)
+        self._backlog.in_this_call = 0
+
+    def end_stream(self, strategy: SupervisedTemplate) -> None:
+        """If an online stream has just ended, remember what is left of it."""
+        if self._backlog.is_due_at_end(strategy.experience):
+            self._remember(strategy)
 
     def after_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self.end_stream(strategy)
         strategy.plugins = [plugin for plugin in strategy.plugins if plugin is not self._ending]
         if not self.has_backlog:
             self.core.detach(but=Scope.STRATEGY)
 
     def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        if self.class_incremental:
+            self.choice.before_experience(strategy)
         if self._extensions.needs_task_labels:
             task_routing.check_labels(self.core, strategy.experience)
         if self._extensions.with_hook("end_task"):

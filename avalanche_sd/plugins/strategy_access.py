@@ -1,6 +1,6 @@
 """Reads a strategy's data, and runs batches through it outside its own training loop."""
 
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.utils.data import ConcatDataset
 
 from avalanche_sd.engine.batches.sampling import Indexed
-from avalanche_sd.plugins.backlog import is_online
 from avalanche_sd.streams.conversion import batch_loader
 from avalanche_sd.utils.eval_mode import training_flags, without_ddp
 
@@ -58,15 +57,6 @@ def indexed(strategy: SupervisedTemplate, datasets: Sequence[Any]) -> Indexed:
     examples: Any = ConcatDataset([dataset.eval() for dataset in datasets])
     load_batch = batch_loader(datasets[0], strategy.device) if len(datasets) == 1 else None
     return Indexed(examples, strategy.train_mb_size, datasets[0].collate_fn, load_batch)
-
-
-def whole_stream(experience: Any) -> Any:
-    """Return the experience's unsliced stream, or ``None`` if that is online or lazy."""
-    # The public property raises if there is none.
-    stream = None if is_online(experience) else experience._origin_stream
-    if stream is not None:
-        stream = getattr(stream.benchmark, "streams", {}).get(stream.name, stream)
-    return stream if isinstance(stream, Sized) and hasattr(stream, "__getitem__") else None
 
 
 def is_stock(strategy: SupervisedTemplate, *methods: str) -> bool:

@@ -14,7 +14,8 @@ from avalanche_sd.engine.core import Core
 from avalanche_sd.engine.layers.norms import uses_batch_statistics
 from avalanche_sd.errors import InputError
 from avalanche_sd.plugins.backlog import starts_task
-from avalanche_sd.plugins.strategy_access import indexed, whole_stream
+from avalanche_sd.plugins.strategy_access import indexed
+from avalanche_sd.streams.scenario import whole_stream
 
 
 def check_labels(core: Core, experience: Any) -> None:

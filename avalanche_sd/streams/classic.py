@@ -6,13 +6,14 @@ generator, so the global random state is not affected. ``data`` is a data set's 
 or a folder that contains it.
 
 A split benchmark divides ``class_order`` into equal tasks, each of which numbers its classes from
-0. With ``augment=True``, its training images are randomly cropped and flipped. With
+0. That order may be ``"shuffled"`` by the seed, and ``first_classes`` gives the first task another
+size. With ``augment=True``, the training images are randomly cropped and flipped. With
 ``scenario="class-incremental"``, a label is the class's place in ``class_order`` instead, and every
 task label is 0.
 """
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from avalanche.benchmarks.scenarios import CLScenario
@@ -36,6 +37,7 @@ from avalanche_sd.utils.settings import Count, Real, Seed, Settings
 CIFAR = Normalisation((125.3, 123.0, 113.9), (63.0, 62.1, 66.7))
 IMAGENET = Normalisation((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 _MNIST = Normalisation([0.1307 * 255], [0.3081 * 255])
+ClassOrder = Sequence[int] | Literal["shuffled"] | None
 
 
 class _Arguments(Settings):
@@ -43,6 +45,7 @@ class _Arguments(Settings):
     validation: Annotated[Real, Field(ge=0, lt=1)]
     seed: Seed
     scenario: Scenario = "task-incremental"
+    first_classes: Count | None = None
 
 
 class _FolderArguments(_Arguments):
@@ -54,20 +57,33 @@ class _RotatedArguments(_Arguments):
     examples: Count | None
 
 
+def _labels(order: ClassOrder, classes: int, seed: int) -> Sequence[int]:
+    if isinstance(order, str) and order == "shuffled":  # with the generator that TRGP's code uses
+        return np.random.RandomState(seed).permutation(classes).tolist()
+    return range(classes) if order is None else order
+
+
 def split_cifar100(
     tasks: int = 10,
     *,
     data: Location = None,
     validation: float = 0.05,
     seed: int = 0,
-    class_order: Sequence[int] | None = None,
+    class_order: ClassOrder = None,
+    first_classes: int | None = None,
     augment: bool = False,
     scenario: Scenario = "task-incremental",
 ) -> CLScenario:
     """Split CIFAR-100 into tasks, by default in label order. ``data=None`` downloads it."""
-    _Arguments(tasks=tasks, validation=validation, seed=seed, scenario=scenario)
-    order = range(cifar.CLASSES) if class_order is None else class_order
-    groups = class_groups(order, tasks, "CIFAR-100", cifar.CLASSES)
+    _Arguments(
+        tasks=tasks,
+        validation=validation,
+        seed=seed,
+        scenario=scenario,
+        first_classes=first_classes,
+    )
+    order = _labels(class_order, cifar.CLASSES, seed)
+    groups = class_groups(order, tasks, "CIFAR-100", cifar.CLASSES, first=first_classes)
     images = cifar.CIFAR100.load(data)
     return split_classes(images, groups, CIFAR, validation, seed, augment, scenario)
 
@@ -78,7 +94,8 @@ def split_miniimagenet(
     data: Location = None,
     validation: float = 0.02,
     seed: int = 0,
-    class_order: Sequence[int] | None = None,
+    class_order: ClassOrder = None,
+    first_classes: int | None = None,
     augment: bool = False,
     scenario: Scenario = "task-incremental",
 ) -> CLScenario:
@@ -86,10 +103,17 @@ def split_miniimagenet(
 
     ``data`` is required, because MiniImageNet has no official download.
     """
-    _Arguments(tasks=tasks, validation=validation, seed=seed, scenario=scenario)
-    if class_order is None:  # TRGP's code permutes the classes with this generator too
-        class_order = np.random.RandomState(seed).permutation(miniimagenet.CLASSES).tolist()
-    groups = class_groups(class_order, tasks, miniimagenet.TITLE, miniimagenet.CLASSES)
+    _Arguments(
+        tasks=tasks,
+        validation=validation,
+        seed=seed,
+        scenario=scenario,
+        first_classes=first_classes,
+    )
+    order = _labels("shuffled" if class_order is None else class_order, miniimagenet.CLASSES, seed)
+    groups = class_groups(
+        order, tasks, miniimagenet.TITLE, miniimagenet.CLASSES, first=first_classes
+    )
     images = miniimagenet.MINIIMAGENET.load(data)
     return split_classes(images, groups, IMAGENET, validation, seed, augment, scenario)
 
@@ -100,14 +124,23 @@ def split_tinyimagenet(
     data: Location = None,
     validation: float = 0.05,
     seed: int = 0,
-    class_order: Sequence[int] | None = None,
+    class_order: ClassOrder = None,
+    first_classes: int | None = None,
     augment: bool = False,
     scenario: Scenario = "task-incremental",
 ) -> CLScenario:
     """Split TinyImageNet into tasks, by default in label order. ``data=None`` downloads it."""
-    _Arguments(tasks=tasks, validation=validation, seed=seed, scenario=scenario)
-    order = range(tinyimagenet.CLASSES) if class_order is None else class_order
-    groups = class_groups(order, tasks, tinyimagenet.TITLE, tinyimagenet.CLASSES)
+    _Arguments(
+        tasks=tasks,
+        validation=validation,
+        seed=seed,
+        scenario=scenario,
+        first_classes=first_classes,
+    )
+    order = _labels(class_order, tinyimagenet.CLASSES, seed)
+    groups = class_groups(
+        order, tasks, tinyimagenet.TITLE, tinyimagenet.CLASSES, first=first_classes
+    )
     images = tinyimagenet.TINYIMAGENET.load(data)
     return split_classes(images, groups, IMAGENET, validation, seed, augment, scenario)
 
@@ -119,7 +152,8 @@ def split_image_folders(
     size: int = 64,
     validation: float = 0.1,
     seed: int = 0,
-    class_order: Sequence[int] | None = None,
+    class_order: ClassOrder = None,
+    first_classes: int | None = None,
     augment: bool = False,
     scenario: Scenario = "task-incremental",
 ) -> CLScenario:
@@ -130,12 +164,17 @@ def split_image_folders(
     without cropping. ``benchmark.class_names[t]`` lists the classes of task ``t`` in label order.
     """
     size = _FolderArguments(
-        tasks=tasks, validation=validation, seed=seed, scenario=scenario, size=size
+        tasks=tasks,
+        validation=validation,
+        seed=seed,
+        scenario=scenario,
+        size=size,
+        first_classes=first_classes,
     ).size
     folders = ImageFolders.find(data)
     names = folders.classes
-    order = range(len(names)) if class_order is None else class_order
-    groups = class_groups(order, tasks, str(folders.source), len(names))
+    order = _labels(class_order, len(names), seed)
+    groups = class_groups(order, tasks, str(folders.source), len(names), first=first_classes)
     benchmark = split_classes(
         folders.load(size), groups, IMAGENET, validation, seed, augment, scenario
     )

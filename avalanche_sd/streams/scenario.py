@@ -1,9 +1,10 @@
 """Tells which scenario a stream of experiences is."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any
 
 from avalanche.benchmarks import NIScenario
+from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 
 #: Below this share of the examples, new classes are taken for rare ones that were missed by chance.
 NEW_SHARE = 0.1
@@ -31,6 +32,19 @@ def _brings_new_classes(experience: Any, old: set[int]) -> bool:
         return not classes <= old
     targets = experience.dataset.targets
     return sum(int(label) not in old for label in targets) >= NEW_SHARE * len(targets)
+
+
+def is_online(experience: Any) -> bool:
+    return isinstance(experience, OnlineCLExperience)
+
+
+def whole_stream(experience: Any) -> Any:
+    """Return the experience's unsliced stream, or ``None`` if that is online or lazy."""
+    # The public property raises if there is none.
+    stream = None if is_online(experience) else experience._origin_stream
+    if stream is not None:
+        stream = getattr(stream.benchmark, "streams", {}).get(stream.name, stream)
+    return stream if isinstance(stream, Sized) and hasattr(stream, "__getitem__") else None
 
 
 def task_labels_of(experience: Any) -> frozenset[int]:

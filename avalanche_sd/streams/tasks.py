@@ -30,19 +30,34 @@ Task = dict[str, Examples]
 
 
 def class_groups(
-    order: Sequence[int], tasks: int, title: str, classes: int, least: int = 2
+    order: Sequence[int],
+    tasks: int,
+    title: str,
+    classes: int,
+    least: int = 2,
+    first: int | None = None,
 ) -> list[list[int]]:
-    """Divide the labels in ``order`` into ``tasks`` equal groups of at least ``least`` classes."""
+    """Divide the labels in ``order`` into ``tasks`` groups of at least ``least`` classes.
+
+    They are of equal size, except that the first has ``first`` classes, if that is given.
+    """
     labels = np.asarray(order).tolist()
     if not set(labels) <= set(range(classes)) or len(set(labels)) != len(labels):
         raise InputError(f"The class order should hold labels from 0 to {classes - 1}, each once.")
-    choices = [count for count in range(1, len(labels) // least + 1) if len(labels) % count == 0]
-    if tasks not in choices:
+    if first is not None and not least <= first <= len(labels) - least:
         raise InputError(
-            f"{tasks} tasks cannot share {len(labels)} classes of {title} evenly, with {least} or "
+            f"first_classes: should be from {least} to {len(labels) - least}, to leave some of "
+            f"{title}'s classes for the later tasks (got {first})."
+        )
+    start, labels = [labels[:first]] if first else [], labels[first or 0 :]
+    counts = (count for count in range(1, len(labels) // least + 1) if len(labels) % count == 0)
+    if tasks not in (choices := [len(start) + count for count in counts]):
+        raise InputError(
+            f"{tasks} tasks cannot share {len(labels)}{' further' * len(start)} classes of {title} "
+            f"evenly, with {least} or "
             f"more each. Choose from: {', '.join(map(str, choices)) or 'more classes'}."
         )
-    return np.reshape(labels, (tasks, -1)).tolist()
+    return start + np.reshape(labels, (tasks - len(start), -1)).tolist()
 
 
 def split_classes(

@@ -15,4 +15,4 @@ class ClassifierSettings(Settings):
     head: str | None = None
     shrinkage: Positive = 0.05
     imprint_scale: Positive | None = None
-    drift_ridge: Positive | None = None
+    drift_ridge: Positive | Literal["auto"] | None = "auto"

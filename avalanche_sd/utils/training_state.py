@@ -17,7 +17,7 @@ def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
 
     ``state_dict`` keys it by position, which depends on when the model's heads were added.
     """
-    stored, names = optimizer.state_dict(), _names(optimizer, model)
+    stored, names = optimizer.state_dict(), names_in(optimizer, model)
     return {
         "state": {names[index]: state for index, state in stored["state"].items()},
         "groups": [
@@ -29,7 +29,7 @@ def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
 
 def restore_optimizer(optimizer: Optimizer, model: nn.Module, stored: dict[str, Any]) -> None:
     """Load the state that ``optimizer_state`` returned."""
-    indices = {name: index for index, name in enumerate(_names(optimizer, model))}
+    indices = {name: index for index, name in enumerate(names_in(optimizer, model))}
     groups = zip(optimizer.state_dict()["param_groups"], stored["groups"], strict=True)
     rates = [group["lr"] for group in optimizer.param_groups]
     optimizer.load_state_dict(
@@ -66,7 +66,7 @@ def restore_generators(states: dict[str, Tensor], device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(states[device.type], device)
 
 
-def _names(optimizer: Optimizer, model: nn.Module) -> list[str]:
+def names_in(optimizer: Optimizer, model: nn.Module) -> list[str]:
     names = names_by_id(model)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     return [names.get(id(parameter), str(index)) for index, parameter in enumerate(parameters)]

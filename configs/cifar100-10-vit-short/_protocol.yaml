@@ -7,4 +7,4 @@ benchmark:
   per_class: {train: 60, valid: 20, test: 30}
 model: {name: vit, architecture: vit_small_patch16_224.augreg_in21k, size: 112, trained_blocks: 4}
 train: {epochs: 2, batch_size: 32, optimizer: adam, lr: 1.0e-4, head_lr: 1.0e-3, schedule: cosine}
-classifier: {imprint_scale: 16, shrinkage: 0.3}
+classifier: {imprint_scale: 16, shrinkage: 0.3, drift_ridge: null}

@@ -1,7 +1,8 @@
 """Freezes buffers. They change in the forward pass, so optimizer hooks cannot protect them.
 
-Norm layers are kept in evaluation mode. Other modules get a temporary copy of each buffer during
-their call.
+Norm layers are kept in evaluation mode, so that a new task trains as it will be evaluated. Other
+modules get a temporary copy of each buffer during their call. So do norm layers that train
+``on_batches``, which keeps the learning rates stable that BatchNorm allows.
 
 Non-persistent buffers and integer buffers with several elements are not frozen, and are only
 checked by ``DriftDetector``: a module may rely on a cache growing, and quantised weights are too
@@ -25,29 +26,33 @@ from avalanche_sd.utils.module_tree import joined, modules_of, unwrapped
 Frozen = dict[nn.Module, list[str]]
 
 
-def buffers_named(model: nn.Module, names: Collection[str]) -> Frozen:
+def buffers_named(model: nn.Module, names: Collection[str], on_batches: bool) -> Frozen:
     wanted: Frozen = defaultdict(list)
     for path, module in modules_of(model).items():
         for key, tensor in module._buffers.items():
             if tensor is None or joined(path, key) not in names:
                 continue
             is_cache = key in module._non_persistent_buffers_set
-            if isinstance(module, NORMS) and key in ("running_mean", "running_var"):
+            if (
+                not on_batches
+                and isinstance(module, NORMS)
+                and key in ("running_mean", "running_var")
+            ):
                 wanted.setdefault(module, [])
             elif not is_cache and (tensor.is_floating_point() or tensor.numel() == 1):
                 wanted[module].append(key)
     return wanted
 
 
-def freeze(installed: Installed, model: nn.Module, frozen: Frozen) -> None:
+def freeze(installed: Installed, model: nn.Module, frozen: Frozen, on_batches: bool) -> None:
     """Freeze these buffers, and unfreeze all others."""
     installed.close(scope := Scope.FROZEN_BUFFERS)
-    for module in frozen:
-        if isinstance(module, NORMS):
-            installed.undoing(scope, partial(_follow_mode, module, unwrapped(model)))
+    stopped = {each for each in frozen if isinstance(each, NORMS) and not on_batches}
+    for module in stopped:
+        installed.undoing(scope, partial(_follow_mode, module, unwrapped(model)))
         if isinstance(module, Statistics):
             installed.attribute(scope, module, "is_frozen", True)
-    handles = [handle for module, keys in frozen.items() for handle in _hook(module, keys)]
+    handles = [handle for each in frozen for handle in _hook(each, frozen[each], each in stopped)]
     installed.hooks(scope, handles, recompiles=True)
 
 
@@ -56,12 +61,12 @@ def _follow_mode(norm: nn.Module, model: nn.Module) -> None:
     vars(norm)["training"] = vars(model).get("training", True)
 
 
-def _hook(module: nn.Module, keys: list[str]) -> list[RemovableHandle]:
+def _hook(module: nn.Module, keys: list[str], is_stopped: bool) -> list[RemovableHandle]:
     originals: dict[str, Any] = {}
 
     def lend_copies(*_: Any) -> None:
         # Set the mode on every call, because `model.train()` would undo a single `eval()`.
-        if isinstance(module, NORMS):
+        if is_stopped:
             module.training = False
         for key in keys:
             original = originals.setdefault(key, module._buffers[key])

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from avalanche_sd.utils.module_tree import modules_of, owner_of, tensors_of
+from avalanche_sd.utils.module_tree import joined, modules_of, owner_of, tensors_of
 
 
 class Statistics(nn.Module):
@@ -27,6 +27,16 @@ def norm_tensors(model: nn.Module) -> dict[str, Tensor]:
         name: tensor
         for name, tensor in tensors_of(model).items()
         if isinstance(modules[owner_of(name)], NORMS)
+    }
+
+
+def running_statistics(model: nn.Module) -> set[str]:
+    """The names of the buffers that norm layers update in their own calls."""
+    return {
+        joined(path, key)
+        for path, module in modules_of(model).items()
+        if isinstance(module, NORMS) and next(module.children(), None) is None
+        for key, _ in module.named_buffers()
     }
 
 

@@ -77,6 +77,8 @@ class BenchmarkConfig(Settings):
     augment: bool = False
     scenario: Scenario = "task-incremental"
     per_class: PerClass = PerClass()
+    first_classes: Count | None = None
+    class_order: tuple[Annotated[int, Field(ge=0)], ...] | Literal["shuffled"] | None = None
 
     @property
     def facts(self) -> Facts | None:
@@ -84,6 +86,7 @@ class BenchmarkConfig(Settings):
         if self.name not in BENCHMARKS:
             return None
         shape, classes = BENCHMARKS[self.name]
+        classes = len(self.class_order) if isinstance(self.class_order, tuple) else classes
         heads = self.tasks if self.scenario == "task-incremental" else 1
         return Facts(shape, max(1, classes // heads) if classes else 10, self.tasks)
 
@@ -317,8 +320,17 @@ def _check_benchmark(benchmark: BenchmarkConfig, model: str, train: TrainConfig)
             "benchmark.validation: should be above 0, since train.schedule=plateau and "
             "train.keep=best need validation data."
         )
+    if benchmark.first_classes and benchmark.scenario != "class-incremental":
+        raise InputError(
+            "benchmark.first_classes: the heads of a task-incremental network are all of one size. "
+            "Set benchmark.scenario=class-incremental, or leave it out."
+        )
     if benchmark.facts is None:
         return
+    if benchmark.class_order is not None and BENCHMARKS[benchmark.name][1] is None:
+        raise InputError(
+            f"benchmark.class_order: every task of {benchmark.name} has all classes. Leave it out."
+        )
     has_colour = benchmark.facts.shape[0] == 3
     if benchmark.augment and not has_colour:
         raise InputError(

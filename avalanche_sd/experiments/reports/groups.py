@@ -193,6 +193,8 @@ def _read(file: Path) -> _Run:
 
 def settings_of(config: dict[str, Any]) -> dict[str, Any]:
     """Return a config by dotted key, without the seed. Each extension gets keys of its own."""
+    if config["benchmark"].get("scenario") == "task-incremental":
+        config = config | {"classifier": True}  # it has no effect, and its defaults have changed
     with suppress(InputError):  # a method that this installation lacks
         config = Config(**config).model_dump(mode="json")  # fills in keys that are newer than it
     if sections := config["method"].get("extensions"):

@@ -1,11 +1,11 @@
-"""One LaTeX table for a paper: a row for each method, and ACC and BWT for each benchmark."""
+"""One LaTeX table for a paper: a row for each method, and two scores for each benchmark."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from avalanche_sd.experiments.reports.tables import Cell, Number, Table, printable
 
-_SCORES = ("ACC", "BWT")
+_SCORES, _CLASS_INCREMENTAL = ("ACC", "BWT"), ("Last", "Average")
 #: With more benchmarks, the table spans both columns of a two-column page.
 _MOST_IN_A_COLUMN = 2
 _CAPTION = (
@@ -30,6 +30,10 @@ def latex(tables: Sequence[Table]) -> str:
     filled = [table for table in tables if table.columns]
     kind = "table" if len(filled) <= _MOST_IN_A_COLUMN else "table*"
     caption = _CAPTION + " The best is in bold." * any(map(_has_bold, filled))
+    if _CLASS_INCREMENTAL in map(_scores, filled):
+        caption += (
+            " Last is the final accuracy on all classes, and Average its mean over the tasks."
+        )
     lines = [r"% Needs \usepackage{booktabs,graphicx}", rf"\begin{{{kind}}}", r"\centering"]
     lines += [
         rf"\caption{{{caption}}}",
@@ -58,7 +62,7 @@ def _tabular(tables: Sequence[Table]) -> list[str]:
         r"\toprule",
         _line(["", *titles]),
         " ".join(rules),
-        _line(["Method", *_SCORES * len(tables)]),
+        _line(["Method", *(heading for table in tables for heading in _scores(table))]),
         r"\midrule",
         *map(_line, rows),
         r"\bottomrule",
@@ -67,14 +71,18 @@ def _tabular(tables: Sequence[Table]) -> list[str]:
 
 
 def _cells_by_method(table: Table) -> dict[tuple[str, int], list[str]]:
-    """Return each row's ACC and BWT, by its label and by how often that label has occurred."""
-    scores = [_numbers(table.columns[heading], _has_bold(table)) for heading in _SCORES]
+    """Return each row's scores, by its label and by how often that label has occurred."""
+    scores = [_numbers(table.columns[heading], _has_bold(table)) for heading in _scores(table)]
     seen: Counter[str] = Counter()
     cells = {}
     for method, *pair in zip(map(str, table.columns["Method"]), *scores, strict=True):
         seen[method] += 1
         cells[method, seen[method]] = pair
     return cells
+
+
+def _scores(table: Table) -> tuple[str, str]:
+    return _CLASS_INCREMENTAL if all(table.columns.get("Last", [None])) else _SCORES
 
 
 def _numbers(column: Sequence[Cell], marks_best: bool) -> list[str]:

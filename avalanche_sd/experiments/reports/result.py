@@ -28,6 +28,9 @@ class Result(BaseModel):
     seconds: list[float]
     scenario: str | None = None
     classifier: dict[str, Any] | None = None
+    predicts_by: str | None = None
+    last_acc: float | None = None
+    average_acc: float | None = None
     epochs: list[int] = []
     machine: dict[str, Any] = {}
     dimensions: list[dict[str, dict[str, float]]] = []
@@ -73,10 +76,10 @@ class Result(BaseModel):
         return fmean(self.curve)
 
 
-def classifier_title(settings: dict[str, Any] | None) -> str:
-    """Return what a class-incremental run predicts by, given its entry ``classifier``."""
-    name = str((settings or {}).get("name", "its head"))
-    return {"lda": "LDA", "nearest-mean": "nearest mean"}.get(name, name)
+def classifier_title(settings: dict[str, Any] | None, predicts_by: str | None) -> str:
+    """Return what a class-incremental run predicts by, given these entries of its results."""
+    name = predicts_by or str((settings or {}).get("name", "head"))
+    return {"lda": "LDA", "nearest-mean": "nearest mean", "head": "its head"}.get(name, name)
 
 
 def title_of(method: str) -> str:

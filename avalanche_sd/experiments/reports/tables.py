@@ -58,7 +58,9 @@ def printable(text: str) -> str:
 
 _UNITS = "Percent on test data, as the mean and, with several seeds, ± the standard deviation."
 _MEANINGS = {
-    "Validation": "ACC on held-out training data, by which to choose settings.",
+    "Validation": "the first score on held-out training data, by which to choose settings.",
+    "Last": "final accuracy on all test examples.",
+    "Average": "that after each task, on the tasks so far, averaged.",
     "ACC": "final accuracy, mean over tasks.",
     "BWT": "its change since each task was learned.",
     "FWT": "accuracy on each task just before it is trained, less that of the untrained model.",
@@ -139,13 +141,18 @@ def _row(group: Group) -> dict[str, Cell]:
     if 0 < len(gains) < len(results):
         base_label += f", {len(gains)} of the seeds"
     has_classifier = results[0].classifier or results[0].scenario == "class-incremental"
+    titles = dict.fromkeys(classifier_title(each.classifier, each.predicts_by) for each in results)
+    # Results of the first releases lack these two figures.
+    has_last = has_classifier and all(each.last_acc is not None for each in results)
     return {
         "Method": group.label,
-        "Classifier": classifier_title(results[0].classifier) if has_classifier else "",
+        "Classifier": " or ".join(titles) if has_classifier else "",
         "Chosen": _chosen(group),
         "Seeds": Number(len(results), style=".0f"),
         "Validation": Number.of(each.validation_acc for each in results),
         "Old data": {True: "stored", False: "no", None: "unknown"}[results[0].stores_old_data],
+        "Last": Number.of(each.last_acc for each in results) if has_last else None,
+        "Average": Number.of(each.average_acc for each in results) if has_last else None,
         "ACC": Number.of(each.acc for each in results),
         "BWT": Number.of(each.bwt for each in results),
         "FWT": Number.of(each.fwt for each in results) if _all_have_fwt(group) else None,

@@ -76,6 +76,7 @@ def _own_benchmark(config: Config, section: BenchmarkConfig, data: Path | None) 
     if section.name == "pmnist":
         return streams.permuted_mnist(section.tasks, data=data, **arguments)
     arguments |= {"data": data, "augment": section.augment, "scenario": section.scenario}
+    arguments |= {"class_order": section.class_order, "first_classes": section.first_classes}
     if isinstance(section, FoldersConfig):
         if data is None:
             raise InputError("The benchmark 'folders' needs your images. Pass them with --data.")

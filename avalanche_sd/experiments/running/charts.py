@@ -40,6 +40,7 @@ _LAYOUT = {
     "Accuracy, by tasks trained": {
         "ACC": ["Multiline", ["accuracy/ACC"]],
         "BWT": ["Multiline", ["accuracy/BWT"]],
+        "Last and average incremental accuracy": ["Multiline", ["accuracy/(last|average)"]],
         "Each task": ["Multiline", ["accuracy_by_task/.*"]],
     },
     "Directions in each layer, by tasks trained": {

@@ -115,6 +115,17 @@ class RunFolder:
                 f"The run in {self.path} is class-incremental, and began before such runs got a "
                 "classifier. Add classifier=false to go on with it, or choose another --out."
             )
+        if has_classifier and self._lacks_drift_correction():
+            raise InputError(
+                f"The run in {self.path} began without drift correction. To go on with it, name "
+                "it in --out and add classifier.drift_ridge=null. Or else choose another --out."
+            )
+
+    def _lacks_drift_correction(self) -> bool:
+        """Return whether the stored run has none and ours has, as the default once was none."""
+        stored = documents.read(self.config_file) if self.config_file.exists() else {}
+        then, now = (each.get("classifier") or {} for each in (stored, self._config))
+        return then.get("drift_ridge", 1) is None and now.get("drift_ridge") is not None
 
     def _check_owner(self) -> None:
         if not self.config_file.exists():
@@ -134,6 +145,8 @@ class RunFolder:
         stored = Config(**documents.read(self.config_file)).model_dump(mode="json")
         if predates_classifier(self.path):  # only the data tells whether that matters
             stored["classifier"] = self._config["classifier"]
+        elif self._lacks_drift_correction():
+            stored["classifier"]["drift_ridge"] = self._config["classifier"]["drift_ridge"]
         earlier, now = _by_key(stored), _by_key(self._config)
         # A run from before digests were stored cannot be told from one of the present code.
         differing = [

@@ -12,7 +12,7 @@ from avalanche.benchmarks.scenarios import CLScenario, EagerCLStream
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config.method_configs import BASELINES
 from avalanche_sd.experiments.config.schema import Config
-from avalanche_sd.plugins.backlog import is_online
+from avalanche_sd.streams.scenario import is_online
 
 
 class _OnlineBenchmark(CLScenario):

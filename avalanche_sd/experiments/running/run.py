@@ -4,14 +4,13 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from statistics import fmean
 from typing import Any
 
 from avalanche_sd.checkpoints import grow_heads
 from avalanche_sd.errors import InputError
-from avalanche_sd.experiments.config.method_configs import Imported
+from avalanche_sd.experiments.config.method_configs import BASELINES, Imported
 from avalanche_sd.experiments.config.schema import ImportedBenchmark
-from avalanche_sd.experiments.running import machine, online, transfer
+from avalanche_sd.experiments.running import classifying, machine, online, transfer
 from avalanche_sd.experiments.running.charts import Charts
 from avalanche_sd.experiments.running.epochs import EpochCheckpoints, EpochState
 from avalanche_sd.experiments.running.folder import RunFolder
@@ -19,7 +18,6 @@ from avalanche_sd.experiments.running.progress import Progress
 from avalanche_sd.experiments.running.seeding import Seeding
 from avalanche_sd.experiments.running.setup import Setup
 from avalanche_sd.plugins.projection import plugin_of
-from avalanche_sd.protocol import validate
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.nested import bytes_in
 
@@ -73,9 +71,13 @@ class Run:
         if self._pieces:
             # Avalanche takes each piece for a boundary if the stream hides the real ones.
             pieces = self._pieces[task]
+            if task + 1 < self._setup.tasks:
+                pieces[-1].is_followed = True  # or the end of this call would give a boundary away
             strategy.train(pieces, reset_optimizer_state=pieces[0].access_task_boundaries)
         else:
             strategy.train(benchmark.train_stream[task], reset_optimizer_state=True)
+        if self._setup.classifier and self._config.method.name in BASELINES:
+            classifying.choose_prediction(strategy, self._setup.classifier, benchmark, task + 1)
         # Avalanche's own benchmarks are sorted by class, which ruins batch statistics.
         shuffle = isinstance(self._config.benchmark, ImportedBenchmark)
         strategy.eval(benchmark.test_stream[: task + 1], shuffle=shuffle)
@@ -91,7 +93,10 @@ class Run:
             "method": method.variant,
             "scenario": setup.scenario,
             "classifier": setup.classifier and setup.classifier.settings.model_dump(),
+            "predicts_by": setup.classifier and setup.classifier.predicts_by,
             "acc": setup.accuracy.acc,
+            "last_acc": setup.accuracy.last,
+            "average_acc": setup.accuracy.average,
             "bwt": setup.accuracy.bwt,
             "fwt": transfer.forward_transfer(self._record),
             "validation_acc": self._validation_acc(),
@@ -130,17 +135,15 @@ class Run:
         return entries | ({"extensions": reports} if reports else {})
 
     def _validation_acc(self) -> float | None:
-        """Return the ACC on held-out training data, which is the figure to choose settings by."""
+        """Return the figure to choose settings by: ACC on held-out data, or the last accuracy."""
         if "valid" not in self._setup.benchmark.streams:
             return None
         if plugin := plugin_of(self._strategy):
             # If the run resumed after its last task, no callback has set up task routing yet.
             plugin.before_eval(self._strategy)
-        accuracies = []
-        for experience in self._setup.benchmark.valid_stream[: self._setup.tasks]:
-            self._strategy.experience = experience  # `forward` looks there for task labels
-            accuracies.append(validate(self._strategy, experience.dataset).accuracy)
-        return fmean(accuracies)
+        stream, scenario = self._setup.benchmark.valid_stream, self._setup.scenario
+        by_examples = scenario == "class-incremental"
+        return classifying.accuracy_on(self._strategy, stream[: self._setup.tasks], by_examples)
 
     def _checkpoint(self) -> dict[str, Any]:
         setup = self._setup
@@ -159,6 +162,7 @@ class Run:
             "precision": setup.precision.state_dict() if setup.precision else None,
             "steps": self._strategy.clock.train_iterations,
             "accuracy_matrix": setup.accuracy.result(),
+            "test_sets": setup.accuracy.test_sets,
             "record": self._record,
             "curves": self._charts.curves(),
         }
@@ -215,16 +219,23 @@ class Run:
         strategy.model.load_state_dict(checkpoint["model"])
         if setup.projector:
             setup.projector.load_state_dict(checkpoint["projector"])
+        if classifier := setup.classifier:
+            classifier.load_state_dict(checkpoint["classifier"]["state"])
+            classifier.bind(strategy)
         if setup.baseline:
+            if classifier:  # LwF's copy of the model must have the head's learned weights
+                classifier.attach(strategy.model)
+                classifier.detach()
             setup.baseline.restore(checkpoint["baseline"], strategy, self._endings(done))
-        if setup.classifier:  # last, since LwF's copy of the model must give the head's logits
-            setup.classifier.load_state_dict(checkpoint["classifier"]["state"])
-            setup.classifier.bind(strategy)
+        if classifier:
+            classifier.attach(strategy.model)
         if setup.precision:
             setup.precision.load_state_dict(checkpoint["precision"])
         strategy.clock.train_iterations = checkpoint["steps"]
         strategy.clock.train_exp_counter = done
-        setup.accuracy.restore(checkpoint["accuracy_matrix"])
+        sizes = {task: len(each.dataset) for task, each in enumerate(setup.benchmark.test_stream)}
+        test_sets = checkpoint.get("test_sets", {"sizes": sizes, "is_blended": False})
+        setup.accuracy.restore(checkpoint["accuracy_matrix"], test_sets=test_sets)
         self._record = checkpoint["record"]
         self._charts.restore(checkpoint["curves"])
 

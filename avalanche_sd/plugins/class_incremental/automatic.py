@@ -1,80 +1,123 @@
-"""Gives our own strategies the plugin when their stream turns out to be class-incremental."""
+"""Adds the plugin to a projecting strategy whose stream turns out to be class-incremental."""
 
 import warnings
 from typing import Any
 
+from avalanche.models import DynamicModule, TrainEvalModel
+from avalanche.training import plugins
 from avalanche.training.templates import SupervisedTemplate
 
+from avalanche_sd.engine.core import Core
 from avalanche_sd.errors import InputError, ProjectionWarning
-from avalanche_sd.plugins.backlog import is_online
-from avalanche_sd.plugins.class_incremental.features import find_head
+from avalanche_sd.plugins.class_incremental.features import head_named
+from avalanche_sd.plugins.class_incremental.finding import find_head
+from avalanche_sd.plugins.class_incremental.head import Head
 from avalanche_sd.plugins.class_incremental.plugin import ClassIncrementalPlugin, classifier_of
-from avalanche_sd.plugins.projection import plugin_of
-from avalanche_sd.plugins.strategy_access import whole_stream
-from avalanche_sd.streams.scenario import classes_of, scenario_of, task_labels_of
+from avalanche_sd.plugins.strategy_access import is_stock
+from avalanche_sd.streams.scenario import (
+    classes_of,
+    is_online,
+    scenario_of,
+    task_labels_of,
+    whole_stream,
+)
+
+#: These keep the head right by themselves, and so do all plugins with a ``storage_policy``.
+_HEAD_KEEPERS = (
+    plugins.AGEMPlugin,
+    plugins.CWRStarPlugin,
+    plugins.GEMPlugin,
+    plugins.GSS_greedyPlugin,
+    plugins.GenerativeReplayPlugin,
+)
 
 
 class AutomaticChoice:
-    """Decides at a strategy's first experience, from the labels of its whole stream.
+    """Decides before each experience, from the labels of its whole stream.
 
-    A lazy stream, or one of a single experience, does not show what will come. The plugin then only
-    gathers statistics, and starts to act when new classes arrive under the same task labels.
+    A lazy stream does not show what will come, and another stream may follow one that is known. So
+    while new classes are possible, the plugin gathers statistics, and acts once they arrive.
     """
 
-    def __init__(self) -> None:
-        self._has_looked = False
-        #: The task labels of the first experience, while the choice is open.
-        self._labels: set[int] | None = None
+    def __init__(self, core: Core) -> None:
+        self._core, self._has_warned = core, False
+        #: The task labels of the first experience.
+        self.labels: set[int] | None = None
 
     def before_experience(self, strategy: SupervisedTemplate) -> None:
-        plugin = classifier_of(strategy)
-        if plugin is None and not self._has_looked:
-            self._choose(strategy)
-        elif plugin is not None and not plugin.is_active and self._labels is not None:
-            labels, classes = _contents(strategy.experience)
-            if labels != self._labels or not classes:
+        plugin, experience = classifier_of(strategy), _whole(strategy.experience)
+        is_settled = experience is not strategy.experience and self.labels is not None
+        if (plugin and plugin.is_active) or (
+            is_settled and not strategy.experience.is_first_subexp
+        ):
+            return
+        if _has_its_own_way(strategy):
+            return
+        labels, classes = set(task_labels_of(experience)), classes_of(experience) or set()
+        self.labels = labels if self.labels is None else self.labels
+        stream = whole_stream(experience)
+        scenario = scenario_of(stream) if stream is not None and len(stream) > 1 else None
+        is_midway = scenario is not None and experience.current_experience > 0
+        if scenario == "class-incremental":
+            if plugin or not (is_midway and self._lacks_statistics(strategy)):
+                _start(strategy, plugin, is_active=True)
+        elif scenario == "task-incremental" or len(labels | self.labels) > 1 or not classes:
+            if plugin is not None:
                 strategy.plugins = [each for each in strategy.plugins if each is not plugin]
-            elif plugin.classes and classes - plugin.classes:
-                plugin.is_active = True
-        self._has_looked = True
+        elif plugin is not None:
+            if plugin.classes and classes - plugin.classes and not is_midway:
+                _start(strategy, plugin, is_active=True)
+        elif not strategy.clock.train_exp_counter:
+            known = set().union(*(classes_of(each) or () for each in stream)) if scenario else ()
+            if _has_room(strategy, classes, len(known)):
+                _start(strategy, None, is_active=False)
 
-    def _choose(self, strategy: SupervisedTemplate) -> None:
-        stream = whole_stream(_whole(strategy.experience))
-        is_known = stream is not None and len(stream) > 1
-        if is_known and scenario_of(stream) != "class-incremental":
-            return
-        if strategy.clock.train_exp_counter:
-            if is_known:
-                warnings.warn(
-                    "This stream is class-incremental, but its first experiences were trained "
-                    "without ClassIncrementalPlugin, so the rest are too, and the head will "
-                    "forget. Train from the start, or pass class_incremental=False.",
-                    ProjectionWarning,
-                    stacklevel=2,
-                )
-            return
-        if is_known and _is_resumed(strategy):
+    def _lacks_statistics(self, strategy: SupervisedTemplate) -> bool:
+        """Return whether earlier experiences of the stream have trained without the plugin."""
+        if not strategy.clock.train_exp_counter:
+            if max(self._core.labels, default=-1) < 0:  # at most pretraining data is remembered
+                return False
             raise InputError(
                 "The projector remembers earlier experiences of this class-incremental stream, but "
                 "their class statistics are missing. Resume with save_checkpoint and "
                 "load_checkpoint, pass a ClassIncrementalPlugin with its state loaded, or pass "
                 "class_incremental=False."
             )
-        if not is_known:
-            labels, classes = _contents(strategy.experience)
-            if len(labels) > 1 or not classes or not _has_a_head(strategy, classes):
-                return
-            self._labels = labels
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "This stream is class-incremental, but its first experiences were trained without "
+                "ClassIncrementalPlugin, so the rest are too, and the head will forget. Train from "
+                "the start, or pass class_incremental=False.",
+                ProjectionWarning,
+                stacklevel=2,
+            )
+        return True
+
+
+def _start(
+    strategy: SupervisedTemplate, plugin: ClassIncrementalPlugin | None, is_active: bool
+) -> None:
+    """Give the plugin the callbacks of this experience, for which its turn has passed."""
+    if plugin is None:
         plugin = ClassIncrementalPlugin()
-        plugin.is_active = is_known
         plugin.before_training(strategy)  # which adds it to the strategy's plugins
+    plugin.is_active = is_active
+    plugin.before_training_exp(strategy)
 
 
-def _is_resumed(strategy: SupervisedTemplate) -> bool:
-    """Return whether it starts within the stream, and with tasks other than pretraining data."""
-    plugin = plugin_of(strategy)
-    has_tasks = plugin is not None and max(plugin.core.labels, default=-1) >= 0
-    return has_tasks and _whole(strategy.experience).current_experience > 0
+def _has_its_own_way(strategy: SupervisedTemplate) -> bool:
+    """Return whether the strategy is another's, and has its own way to predict old classes."""
+    if hasattr(strategy, "projector"):
+        return False
+    return (
+        not is_stock(strategy, "forward", "criterion", "training_epoch", "train_dataset_adaptation")
+        or any(isinstance(each, TrainEvalModel) for each in strategy.model.modules())
+        or any(
+            isinstance(each, _HEAD_KEEPERS) or hasattr(each, "storage_policy")
+            for each in strategy.plugins
+        )
+    )
 
 
 def _whole(experience: Any) -> Any:
@@ -83,14 +126,11 @@ def _whole(experience: Any) -> Any:
     return origin or experience
 
 
-def _contents(experience: Any) -> tuple[set[int], set[int]]:
-    whole = _whole(experience)
-    return set(task_labels_of(whole)), classes_of(whole) or set()
-
-
-def _has_a_head(strategy: SupervisedTemplate, classes: set[int]) -> bool:
+def _has_room(strategy: SupervisedTemplate, classes: set[int], known: int) -> bool:
+    """Return whether the model has a head that can take more than the ``known`` classes."""
     try:
-        find_head(strategy, strategy.experience.dataset, classes, None)
+        name = find_head(strategy, strategy.experience.dataset, classes, None)
     except InputError:
         return False
-    return True
+    module = head_named(strategy.model, name)
+    return isinstance(module, DynamicModule) or Head(module).rows > known

@@ -8,7 +8,9 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
 from avalanche_sd.errors import InputError
-from avalanche_sd.plugins.class_incremental.head_hook import MASKED
+
+#: The logit of a class that is ruled out, as in Avalanche's own heads. It keeps losses finite.
+MASKED = -1000.0
 
 
 def smooths_labels(criterion: object) -> bool:

@@ -1,6 +1,6 @@
-"""Finds a model's head, and records the features that reach it."""
+"""Records the features that reach a model's head."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from avalanche.models import IncrementalClassifier
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
-from avalanche_sd.engine.batches.runner import logits_of, targets_of
+from avalanche_sd.engine.batches.runner import targets_of
 from avalanche_sd.engine.batches.sampling import sample
 from avalanche_sd.errors import InputError, NumericalError, suggest
-from avalanche_sd.plugins.class_incremental.head_hook import features_in
 from avalanche_sd.plugins.strategy_access import StrategyRunner, indexed
 from avalanche_sd.utils.eval_mode import evaluating
 from avalanche_sd.utils.module_tree import modules_of
@@ -42,45 +40,6 @@ def head_named(model: nn.Module, name: str) -> nn.Module:
     return modules[name]
 
 
-def find_head(
-    strategy: SupervisedTemplate, dataset: Any, classes: Iterable[int], name: str | None
-) -> str:
-    """Return the name of the last linear layer that runs, or check the head that ``name`` names.
-
-    A growing classifier or an adapter counts as one layer, since it ends after those inside it.
-    """
-    model, columns = strategy.model, sorted(classes)
-    candidates = {name: head_named(model, name)} if name is not None else _linear_layers(model)
-    batch = next(_batches(strategy, [dataset], count=2))
-    targets = targets_of(batch)
-    if not isinstance(targets, Tensor) or targets.ndim != 1 or targets.is_floating_point():
-        raise InputError(
-            "ClassIncrementalPlugin needs one class label for each example, as a batch's second "
-            "item. Return whole numbers there, or pass class_incremental=False to our strategies."
-        )
-    calls, output = _run(strategy, batch, candidates)
-    if not calls or not all(isinstance(x, Tensor) and x.ndim == 2 for x in calls[-1][1:]):
-        raise InputError(f"The model has no head that takes one vector an example. {REMEDY}")
-    # PEFT's wrapper around a saved module goes when adapters are unloaded, and the module stays.
-    is_saved = len(calls) > 1 and calls[-2].name.startswith(f"{calls[-1].name}.modules_to_save.")
-    name, _, own = calls[-2 if is_saved else -1]
-    logits = logits_of(output)
-    check_width(min(own.shape[1], logits.shape[-1]), columns)
-    # A temperature or a softmax may follow the head, as they keep the order of the classes.
-    order = own.cpu()[:, columns].argsort()
-    if logits.shape != own.shape or (logits.cpu()[:, columns].gather(1, order).diff() < 0).any():
-        raise InputError(f"The model does not predict by the output of {name!r}. {REMEDY}")
-    return name
-
-
-def check_width(outputs: int, classes: Iterable[int]) -> None:
-    if outputs <= (label := max(classes)):
-        raise InputError(
-            f"The head has {outputs} outputs, but the data has the label {label}. Widen it, or use "
-            "Avalanche's IncrementalClassifier."
-        )
-
-
 def labelled_features(
     strategy: SupervisedTemplate, datasets: list[Any], name: str
 ) -> Iterator[tuple[Tensor, Tensor]]:
@@ -101,8 +60,8 @@ def labelled_features(
         return joined
 
     count = 0
-    for batch in _batches(strategy, datasets):
-        (calls, _), targets = _run(strategy, batch, head), targets_of(batch)
+    for batch in batches_of(strategy, datasets):
+        (calls, _), targets = run(strategy, batch, head), targets_of(batch)
         if not calls or len(calls[-1].features) != len(targets):
             raise InputError(
                 f"Not every example passes through {name!r}, but a classifier without task labels "
@@ -117,16 +76,7 @@ def labelled_features(
         yield chunk()
 
 
-def _linear_layers(model: nn.Module) -> dict[str, nn.Module]:
-    return {
-        name: module
-        for name, module in modules_of(model).items()
-        if isinstance(module, IncrementalClassifier)
-        or getattr(getattr(module, "weight", None), "ndim", 0) == 2
-    }
-
-
-def _batches(
+def batches_of(
     strategy: SupervisedTemplate, datasets: list[Any], count: int | None = None
 ) -> Iterator[Any]:
     """Yield batches of mixed classes, and leave the global generator as it was."""
@@ -141,19 +91,23 @@ def _batches(
         yield batch
 
 
-def _run(
-    strategy: SupervisedTemplate, batch: Any, modules: Mapping[str, nn.Module]
+def run(
+    strategy: SupervisedTemplate,
+    batch: Any,
+    modules: Mapping[str, nn.Module],
+    differentiable: bool = False,
 ) -> tuple[list[_Call], Any]:
     """Evaluate one batch. Return the calls of these modules as they end, and the model's output."""
     calls = []
 
     def record(name: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         # A view would keep all tokens of a transformer alive, and the model may write to it later.
-        values = features_in(args, kwargs), output
+        values = next(iter((*args, *kwargs.values())), None), output
         calls.append(_Call(name, *(x.clone() if isinstance(x, Tensor) else x for x in values)))
 
     with ExitStack() as stack:
         stack.enter_context(evaluating(strategy.model))
+        stack.enter_context(torch.set_grad_enabled(differentiable))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for name, module in modules.items():
             hook = module.register_forward_hook(partial(record, name), with_kwargs=True)

@@ -10,25 +10,27 @@ from avalanche.models import IncrementalClassifier
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
+from avalanche_sd.engine.core import Core
 from avalanche_sd.errors import InputError
 from avalanche_sd.maths.class_statistics import (
     ClassStatistics,
     drift_map,
-    linear_discriminant,
-    nearest_mean,
 )
-from avalanche_sd.plugins.backlog import DEFAULT_INTERVAL, Backlog, is_online
+from avalanche_sd.plugins.backlog import DEFAULT_INTERVAL, Backlog
 from avalanche_sd.plugins.class_incremental import features
 from avalanche_sd.plugins.class_incremental.criteria import check_criterion
-from avalanche_sd.plugins.class_incremental.head_hook import HeadHook
+from avalanche_sd.plugins.class_incremental.finding import check_width, find_head
 from avalanche_sd.plugins.class_incremental.masking import Masking
-from avalanche_sd.plugins.projection import ProjectionPlugin, plugin_of
-from avalanche_sd.streams.scenario import classes_in, classes_of
+from avalanche_sd.plugins.class_incremental.prediction import Prediction
+from avalanche_sd.streams.scenario import classes_in, classes_of, is_online
 from avalanche_sd.utils.classifier_settings import ClassifierSettings
 from avalanche_sd.utils.nested import map_tensors
 from avalanche_sd.utils.settings import Problem, SettingsError
 
-FORMAT = 1
+FORMAT = 2
+#: Projection lets the old examples' features move less than the new ones', on which the drift is
+#: fitted. So its correction is more cautious.
+FREE_RIDGE, PROJECTED_RIDGE = 0.1, 3.0
 _DEFAULTS = ClassifierSettings()
 
 
@@ -37,11 +39,12 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
 
     The features are the input of the model's head. After each experience, one pass over its
     examples adds to the class means and their shared covariance. No example is kept. Outside
-    training, the model returns the classifier's log-probabilities in place of the head's logits.
+    training, the classifier stands in the head's own weight and bias, so the model needs nothing
+    else to predict.
 
     Args:
-        classifier: ``"lda"`` is linear discriminant analysis, and ``"nearest-mean"`` picks the
-            class mean with the largest cosine.
+        classifier: ``"lda"`` is linear discriminant analysis, or ridge regression if the head has
+            no bias. ``"nearest-mean"`` picks the class mean with the largest cosine.
         head: The name of the module that turns features into logits. By default it is the last
             linear layer that the model runs.
         shrinkage: LDA adds this share of the covariance's mean eigenvalue to its diagonal.
@@ -49,6 +52,7 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
             logit is about this number times the cosine to the mean.
         drift_ridge: Corrects the old statistics for the change that training makes to the new
             examples' features, as fitted by a ridge regression with this relative penalty.
+            ``"auto"`` is 3 under projection, and otherwise 0.1. ``None`` saves that pass.
     """
 
     def __init__(
@@ -58,7 +62,7 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         *,
         shrinkage: float = _DEFAULTS.shrinkage,
         imprint_scale: float | None = _DEFAULTS.imprint_scale,
-        drift_ridge: float | None = _DEFAULTS.drift_ridge,
+        drift_ridge: float | Literal["auto"] | None = _DEFAULTS.drift_ridge,
     ) -> None:
         super().__init__()
         try:
@@ -78,11 +82,12 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         #: If false, it gathers statistics and changes nothing, until new classes arrive.
         self.is_active = True
         self._head: str | None = None
-        self._hook, self._backlog = HeadHook(), Backlog(None)
+        #: If false, the head predicts by the weights that it has learned.
+        self.predicts = True
+        self._prediction, self._backlog = Prediction(self.settings), Backlog(None)
         self._masking: Masking | None = None
-        #: The statistics of the finished experiences, and those that predict, which may have more.
+        #: The statistics of the finished experiences. Those that predict may have more.
         self._finished: ClassStatistics | None = None
-        self._present: ClassStatistics | None = None
         #: The experience that trained last, while it is not in ``_finished``.
         self._experience: Any = None
         #: The data that is being trained on, and its features from before that.
@@ -96,19 +101,30 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         return set() if self._finished is None else set(self._finished.labels.tolist())
 
     @property
+    def predicts_by(self) -> str:
+        """``"lda"``, ``"ridge"``, ``"nearest-mean"``, or ``"head"`` for the learned weights."""
+        return self._prediction.form if self.predicts else "head"
+
+    @property
     def has_backlog(self) -> bool:
         """Whether some experiences of an online stream are not in the statistics for good yet."""
         return bool(self._backlog.datasets)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the statistics, as ``torch.load(..., weights_only=True)`` can read them."""
-        statistics = self._present and map_tensors(Tensor.clone, dict(vars(self._present)))
-        state = {"head": self._head, "is_active": self.is_active, "statistics": statistics}
-        return {"format": FORMAT, **state}
+        """Return the statistics and the head's learned weights, as tensors and plain data."""
+        prediction = self._prediction
+        statistics = prediction.statistics and dict(vars(prediction.statistics))
+        state: dict[str, Any] = {"head": self._head, "is_active": self.is_active}
+        state |= {"statistics": statistics, "own_head": prediction.own, "predicts": self.predicts}
+        return {
+            "format": 1 if prediction.is_format_1 else FORMAT,
+            **map_tensors(Tensor.clone, state),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the statistics. The settings stay those of this plugin."""
-        if state.get("format") != FORMAT or not {"head", "is_active", "statistics"} <= set(state):
+        keys = {"head", "is_active", "statistics"}
+        if state.get("format") not in (1, FORMAT) or not keys <= set(state):
             raise InputError(
                 "This is no state of a ClassIncrementalPlugin that this release can read. Pass "
                 "what its state_dict() returned, or upgrade avalanche-sd."
@@ -120,27 +136,32 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
                 "This state has no covariance. Load it with classifier='nearest-mean'."
             )
         self._head, self.is_active = state["head"], state["is_active"]
-        self._predict_by(statistics)
+        self.predicts, self._is_stale = state.get("predicts", True), False
+        self._prediction.set(statistics, is_format_1=state["format"] == 1)
+        self._prediction.own = [each.to("cpu", copy=True) for each in state.get("own_head", ())]
         self._finish()
 
     def attach(self, model: nn.Module) -> None:
-        """Have this model predict by the statistics. A strategy's model needs no such call."""
-        if self._head is not None and self.is_active:
-            self._hook.attach(features.head_named(model, self._head))
+        """Write the classifier into this model's head. A strategy's model needs no such call."""
+        if self._head is not None and self.is_active and self.predicts:
+            self._prediction.put_into(features.head_named(model, self._head))
 
     def detach(self) -> None:
-        """Have the model predict by its own head again, until a strategy next uses the plugin."""
-        self._hook.detach()
+        """Give the head its learned weights back, until a strategy next uses the plugin."""
+        self._prediction.take_out()
 
     def bind(self, strategy: SupervisedTemplate) -> None:
-        """Attach to the strategy's model, and release its head from any projection.
+        """Release the head from any projection.
 
         The head only serves training, so protecting it would just keep new classes from learning.
+        Nor must the model train as it is evaluated, since the classifier is fitted to the latter.
+        So BatchNorm goes on normalising each batch, without which training can diverge, and keeps
+        the running statistics on which the old classes' features depend.
         """
-        self.attach(strategy.model)
-        if self._head and self.is_active and (plugin := plugin_of(strategy)):
+        if self._head and self.is_active and (plugin := _projection_in(strategy)):
             plugin.core.bind(strategy.model)
-            treatment = f"free, ClassIncrementalPlugin predicts by {self.settings.name}"
+            treatment = "free, ClassIncrementalPlugin writes its classifier there"
+            plugin.core.protection.norms_train_on_batches = True
             plugin.core.exempt(self._head, treatment)
 
     def before_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
@@ -150,11 +171,12 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         # Come after the plugins that restore or merge weights, and before the projection plugin,
         # whose extensions need the mask as a task begins.
         place = others.index(strategy.evaluator)
-        place -= place > 0 and isinstance(others[place - 1], ProjectionPlugin)
+        place -= place > 0 and others[place - 1] is _projection_in(strategy)
         strategy.plugins = [*others[:place], self, *others[place:]]
         if self._masking is None or self._masking.strategy is not strategy:
-            self._masking = Masking(strategy, self._hook)
-        self._hook.is_learning, self._dataset, self._before = True, None, None
+            self._masking = Masking(strategy)
+        self._dataset, self._before, self._backlog.in_this_call = None, None, 0
+        self._switch(strategy, is_learning=True)
 
     def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         assert self._masking is not None
@@ -167,10 +189,10 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
             return
         classes = self._classes_to_learn(strategy)
         if self._head is None:
-            self._head = features.find_head(strategy, dataset, classes, self.settings.head)
+            self._head = find_head(strategy, dataset, classes, self.settings.head)
         layer = self._linear_layer(strategy.model)
         if layer is not None:
-            features.check_width(len(layer.weight), classes)
+            check_width(len(layer.weight), classes)
         self.bind(strategy)
         if self.is_active:
             if layer is not None and not self._has_checked_loss:
@@ -181,7 +203,8 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
             waiting = (classes_in(each) or () for each in self._backlog.datasets)
             old = self.classes.union(*waiting)
             # A loss over one class is zero, so a single class competes with the old ones.
-            self._masking.restrict(classes if len(classes) > 1 else classes | old, old)
+            head = features.head_named(strategy.model, self._head)
+            self._masking.restrict(head, classes if len(classes) > 1 else classes | old, old)
         self._experience, self._dataset, self._is_stale = experience, dataset, True
 
     def after_update(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
@@ -191,7 +214,7 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         experience, self._is_stale = strategy.experience, self._experience is not None
         if is_online(experience):
             # Its experiences are measured together, when a projector would rebuild its bases.
-            plugin, has_boundaries = plugin_of(strategy), experience.access_task_boundaries
+            plugin, has_boundaries = _projection_in(strategy), experience.access_task_boundaries
             own = None if has_boundaries else DEFAULT_INTERVAL
             self._backlog.interval = (plugin and plugin.rebuild_every) or own
             self._backlog.add(experience)
@@ -202,18 +225,45 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         self._finish()
 
     def after_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        self._hook.is_learning = False
+        assert self._masking is not None
+        if plugin := _projection_in(strategy):
+            plugin.end_stream(strategy)  # while the head has its own weights
+        if self._backlog.is_due_at_end(strategy.experience):
+            self._measure(strategy)
+            self._finish()
+        elif self.has_backlog and self.is_active:
+            present = self._prediction.statistics
+            known = set() if present is None else set(present.labels.tolist())
+            if (classes_in(self._backlog.datasets[-1]) or known) - known:
+                self._measure(strategy)  # so that the model can predict a class that has just come
+        if not self.has_backlog:  # or else a compiled model would compile for each experience
+            self._masking.remove_hook()
+        self._switch(strategy, is_learning=False)
 
     def before_eval(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        self._was_learning, self._hook.is_learning = self._hook.is_learning, False
+        self._was_learning = self._masking is not None and self._masking.is_on
         if self.is_active:
             self._measure(strategy)  # in the middle of a task, its classes get interim statistics
 
     def before_eval_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        self.attach(strategy.model)  # adapting the model may have replaced its head
+        self._switch(strategy, is_learning=False)  # by now the head has grown for this experience
 
     def after_eval(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        self._hook.is_learning = self._was_learning
+        self._switch(strategy, self._was_learning)
+
+    def _switch(self, strategy: SupervisedTemplate, is_learning: bool) -> None:
+        """Give the head its learned weights and the mask, or else the classifier."""
+        if self._masking is not None:
+            self._masking.is_on = is_learning
+        if self._head is None or not self.is_active:
+            return
+        if is_learning:
+            self._prediction.take_out(features.head_named(strategy.model, self._head))
+        else:
+            self.attach(strategy.model)
+        plugin = _projection_in(strategy)
+        if plugin and self._head not in plugin.core.protection.exemptions:
+            plugin.core.protection.drift.mark_again()  # a model's only layer stays projected
 
     def _classes_to_learn(self, strategy: SupervisedTemplate) -> set[int]:
         experience = strategy.experience
@@ -267,24 +317,21 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         # A strategy such as Cumulative trains on the old examples again, and they count only once.
         has_more = self._dataset is not None and len(self._dataset) > len(self._experience.dataset)
         if old is not None and not (has_more and new.includes(old)):
-            if self._before is not None and self.settings.drift_ridge is not None:
+            if self._before is not None and (ridge := self.settings.drift_ridge) is not None:
+                if isinstance(ridge, str):
+                    ridge = PROJECTED_RIDGE if _projection_in(strategy) else FREE_RIDGE
                 after = torch.cat([each for each, _ in chunks])
-                old = old.mapped(drift_map(self._before, after, self.settings.drift_ridge))
+                old = old.mapped(drift_map(self._before, after, ridge))
             new = old.merged(new)
         self._predict_by(new)
 
     def _predict_by(self, statistics: ClassStatistics | None) -> None:
-        self._present, self._is_stale = statistics, False
-        if statistics is None:
-            self._hook.classifier = None
-        elif self.settings.name == "lda":
-            self._hook.classifier = linear_discriminant(statistics, self.settings.shrinkage)
-        else:
-            self._hook.classifier = nearest_mean(statistics)
+        self._is_stale = False
+        self._prediction.set(statistics)
 
     def _finish(self) -> None:
         """Keep the present statistics for good, and let go of the data."""
-        self._finished = self._present
+        self._finished = self._prediction.statistics
         self._experience = self._dataset = self._before = None
         self._backlog.clear()
 
@@ -292,6 +339,12 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
 def classifier_of(strategy: SupervisedTemplate) -> ClassIncrementalPlugin | None:
     plugins = (each for each in strategy.plugins if isinstance(each, ClassIncrementalPlugin))
     return next(plugins, None)
+
+
+def _projection_in(strategy: SupervisedTemplate) -> Any:
+    """Return the strategy's ``ProjectionPlugin``, which imports this module to add the plugin."""
+    cores = (each for each in strategy.plugins if isinstance(getattr(each, "core", None), Core))
+    return next(cores, None)
 
 
 @torch.no_grad()
