@@ -413,7 +413,7 @@ def test_no_step_waits_and_a_task_costs_at_most_two_passes():
         strategy.train(benchmark.train_stream)
         assert counter.waits == []
         strategy.eval(benchmark.test_stream)
-    assert sum(rows) == 3 * 2 + 3 * 5 + 3 * 96 + 2 * 32  # the head, the bases, passes, and drift
+    assert sum(rows) == 4 * 2 + 3 * 5 + 3 * 96 + 2 * 32  # the head, the bases, passes, and drift
 
 
 def test_a_model_that_was_compiled_and_evaluated_first_gets_the_classifier():
@@ -446,9 +446,10 @@ def test_the_classifier_outlives_unloading(adapters):
         strategy.train(split(data).train_stream)
     x, lda = data.tensors[0], linear_discriminant(ClassStatistics(**statistics(strategy)), 0.05)
     before, plain = predict(model, x), model.merge_and_unload()
-    expected = lda.scores(predict(plain[0], x)).softmax(1).float()
+    scores = lda.scores(predict(plain[0], x)).float()
+    expected = scores - scores.mean(1, keepdim=True)
     for logits in (before, predict(plain, x)):
-        torch.testing.assert_close(logits.softmax(1), expected, atol=1e-3, rtol=0)
+        assert relative_change(logits * expected.norm() / logits.norm(), expected) < 1e-3
     assert accuracy(plain, data) > 0.95
 
 

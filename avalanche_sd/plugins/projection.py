@@ -119,6 +119,8 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
         # Strategies append their own plugins, so users cannot arrange this themselves.
         place = others.index(strategy.evaluator)
         strategy.plugins = [*others[:place], self, *others[place:]]
+        if self.class_incremental:
+            self.choice.before_training(strategy)
         if self.core.protection.bound is strategy.model and self.projector.tasks:
             self.projector.attach(strategy.optimizer)  # other plugins may run the model before us
         self._install(strategy)
@@ -131,6 +133,7 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
 
     def after_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self.end_stream(strategy)
+        self.choice.after_training(strategy)
         strategy.plugins = [plugin for plugin in strategy.plugins if plugin is not self._ending]
         if not self.has_backlog:
             self.core.detach(but=Scope.STRATEGY)

@@ -43,6 +43,16 @@ class AutomaticChoice:
         self._core, self._has_warned = core, False
         #: The task labels of the first experience.
         self.labels: set[int] | None = None
+        #: The plugin that the last strategy had. Another strategy for the same model takes it over.
+        self._last: ClassIncrementalPlugin | None = None
+
+    def before_training(self, strategy: SupervisedTemplate) -> None:
+        is_same_model = self._core.protection.bound is strategy.model
+        if self._last is not None and is_same_model and classifier_of(strategy) is None:
+            self._last.before_training(strategy)
+
+    def after_training(self, strategy: SupervisedTemplate) -> None:
+        self._last = classifier_of(strategy)
 
     def before_experience(self, strategy: SupervisedTemplate) -> None:
         plugin, experience = classifier_of(strategy), _whole(strategy.experience)

@@ -20,8 +20,8 @@ from avalanche_sd.utils.module_tree import modules_of
 
 REMEDY = (
     "Name the module that turns features into logits with ClassIncrementalPlugin(head=...), or "
-    "pass class_incremental=False to our strategies. In a config, these are classifier.head and "
-    "classifier=false."
+    "pass class_incremental=False to our strategy or plugin. In a config, these are "
+    "classifier.head and classifier=false."
 )
 #: Features are handed on in chunks of about this many examples, which bounds their memory.
 CHUNK = 4096

@@ -59,8 +59,8 @@ def find_head(
         and _keeps_order(strategy, batch, module, columns, features)
     ):
         raise InputError(
-            f"The model does not predict by the output of {name!r} alone, in the order of the "
-            f"labels. {REMEDY}"
+            f"The model does not predict by the output of {name!r} alone, as a linear or cosine "
+            f"layer in the order of the labels. {REMEDY}"
         )
     return name
 
@@ -101,15 +101,21 @@ def _keeps_order(
     across = nn.functional.normalize(across - along * (across @ along), dim=0)
     labels = torch.tensor(list(head.labels), device="cpu")
     angles = (1.4 - 1.2 * labels / (labels.max() + 1)).double()
-    weight = (along.outer(angles.cos()) + across.outer(angles.sin())) / (x[0].norm() or 1)
+    if not x[0].any():  # no weight could show
+        return True
+    weight = (along.outer(angles.cos()) + across.outer(angles.sin())) / x[0].norm()
     before = head.read()
     try:
-        head.predict_by(LinearClassifier(labels, 0 * along, weight, 0 * angles))
-        with exact_products(head.parameters[0].device):
-            logits = logits_of(run(strategy, batch, {})[1])
+        # A bias must count as much as the weight. Each in turn narrowly outweighs the other.
+        for a, b in ((10, -9), (-9, 10)) if head.has_bias else ((1, 0),):
+            head.predict_by(LinearClassifier(labels, 0 * along, a * weight, b * angles.cos()))
+            with exact_products(head.parameters[0].device):
+                logits = logits_of(run(strategy, batch, {})[1]).cpu()
+            if (logits[0, columns].diff() < 0).any():
+                return False
     finally:
         head.write(before)
-    return bool((logits.cpu()[0, columns].diff() >= 0).all())
+    return True
 
 
 def _linear_layers(model: nn.Module) -> dict[str, nn.Module]:

@@ -1,5 +1,6 @@
 """Reads and writes the parameters of the module that turns features into logits."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from avalanche_sd.maths.class_statistics import LinearClassifier
 
 #: The logit of a class without statistics. The best of the others is never below 0. A far lower one
 #: would keep a later fine-tuning from learning that class.
-UNSEEN = -30.0
+UNSEEN = -10.0
 
 
 class Head:
@@ -60,9 +61,11 @@ class Head:
         torch.clear_autocast_cache()
 
     @torch.no_grad()
-    def predict_by(self, classifier: LinearClassifier) -> None:
-        """Make the head compute this classifier's scores, or at least their order."""
+    def predict_by(self, classifier: LinearClassifier, norm: float = math.inf) -> None:
+        """Make the head rank the classes as this classifier does, with a weight up to this norm."""
         weight, bias = classifier.as_layer()
+        if (own := float(weight.norm())) > norm:
+            weight, bias = weight * (norm / own), bias * (norm / own)
         places, labels = {label: row for row, label in enumerate(self.labels)}, classifier.labels
         if missing := sorted(set(labels.tolist()) - places.keys()):
             raise InputError(

@@ -1,6 +1,6 @@
 """Restricts a strategy's training passes to the classes that it is learning."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -23,8 +23,9 @@ class Masking:
     Plugins that call the model itself, as A-GEM does for its old examples, get all the logits.
     """
 
-    def __init__(self, strategy: SupervisedTemplate) -> None:
-        self.strategy, self._installed = strategy, Installed()
+    def __init__(self, strategy: SupervisedTemplate, on_start: Callable[[], None]) -> None:
+        self.strategy, self._installed, self._on_start = strategy, Installed(), on_start
+        self._before_training, strategy._before_training = strategy._before_training, self.start
         #: Whether the strategy is training, and not evaluating in between.
         self.is_on = False
         self._head: nn.Module | None = None
@@ -36,6 +37,11 @@ class Masking:
         self._criterion = strategy.criterion
         if getattr(self._criterion, "__func__", None) is SupervisedTemplate.criterion:
             strategy.criterion = self.criterion
+
+    def start(self, **kwargs: Any) -> None:
+        """Call ``on_start`` before any plugin, since some take a copy of the weights there."""
+        self._on_start()
+        self._before_training(**kwargs)
 
     def restrict(self, head: nn.Module, classes: Collection[int], old: Collection[int]) -> None:
         """Leave the loss these classes, and any of the ``old`` ones that a batch replays."""

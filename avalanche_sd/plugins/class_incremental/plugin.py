@@ -158,6 +158,7 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         So BatchNorm goes on normalising each batch, without which training can diverge, and keeps
         the running statistics on which the old classes' features depend.
         """
+        self._follow(strategy)
         if self._head and self.is_active and (plugin := _projection_in(strategy)):
             plugin.core.bind(strategy.model)
             treatment = "free, ClassIncrementalPlugin writes its classifier there"
@@ -173,8 +174,7 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         place = others.index(strategy.evaluator)
         place -= place > 0 and others[place - 1] is _projection_in(strategy)
         strategy.plugins = [*others[:place], self, *others[place:]]
-        if self._masking is None or self._masking.strategy is not strategy:
-            self._masking = Masking(strategy)
+        self._follow(strategy)
         self._dataset, self._before, self._backlog.in_this_call = None, None, 0
         self._switch(strategy, is_learning=True)
 
@@ -250,6 +250,10 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
 
     def after_eval(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self._switch(strategy, self._was_learning)
+
+    def _follow(self, strategy: SupervisedTemplate) -> None:
+        if self._masking is None or self._masking.strategy is not strategy:
+            self._masking = Masking(strategy, on_start=self.detach)
 
     def _switch(self, strategy: SupervisedTemplate, is_learning: bool) -> None:
         """Give the head its learned weights and the mask, or else the classifier."""

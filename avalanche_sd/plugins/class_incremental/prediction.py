@@ -1,5 +1,6 @@
 """Puts the classifier into a model's head, and gives the head its own weights back to train."""
 
+import torch
 from torch import Tensor, nn
 
 from avalanche_sd.maths import class_statistics
@@ -25,6 +26,7 @@ class Prediction:
         self.statistics, self.is_format_1 = statistics, is_format_1
         self._classifier: LinearClassifier | None = None
         self._is_written = False
+        self._written: list[Tensor] = []
 
     def put_into(self, module: nn.Module) -> None:
         """Write the classifier, unless it is there. Weights that were loaded since then stay."""
@@ -42,18 +44,21 @@ class Prediction:
             head_hook.HeadHook(module, self._classifier)
         else:
             own = head.read(self.own)
-            head.predict_by(self._classifier)
+            # A discriminant's weights can be hundreds of times the learned ones. Whoever went on
+            # training the model from those would diverge.
+            head.predict_by(self._classifier, _norm(own[0]))
             head_hook.remove_from(module)
-            self.own, self.is_format_1 = own, False
+            self.own, self._written, self.is_format_1 = own, head.read(), False
         self._module, self._is_written = module, True
 
     def take_out(self, module: nn.Module | None = None) -> None:
-        """Undo ``put_into``, by default on the head that it was last called with."""
+        """Undo ``put_into``, by default on its last head, unless the user has set that since."""
         if (module := self._module if module is None else module) is not None:
             head_hook.remove_from(module)
-            if self.own:
-                Head(module).write(self.own)
-            self.own, self._module, self._is_written = [], None, False
+            head = Head(module)
+            if self.own and all(map(torch.equal, head.read(), head.read(self._written))):
+                head.write(self.own)
+            self.own, self._written, self._module, self._is_written = [], [], None, False
 
     def _fit(self, statistics: ClassStatistics) -> LinearClassifier:
         if self.form == "nearest-mean":
@@ -61,3 +66,7 @@ class Prediction:
         if self.form == "ridge":
             return class_statistics.ridge_classifier(statistics, self._settings.shrinkage)
         return class_statistics.linear_discriminant(statistics, self._settings.shrinkage)
+
+
+def _norm(weight: Tensor) -> float:
+    return max(float(weight.double().norm()), 1.0)  # a head may start at zero and never train
