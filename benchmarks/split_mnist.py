@@ -24,8 +24,8 @@ from avalanche_sd.streams.tasks import Normalisation, split_classes
 ROWS: dict[str, tuple[Any, dict[str, Any] | None]] = {
     "`GPMSD`": (GPMSD, None),
     "`AdamNSCLSD`": (AdamNSCLSD, None),
-    "`Naive` with the plugin": (Naive, {}),
-    "The same without drift correction": (Naive, {"drift_ridge": None}),
+    "`Naive` with the plugin and `drift_ridge=None`": (Naive, {"drift_ridge": None}),
+    "The same with `drift_ridge=0.01`": (Naive, {"drift_ridge": 0.01}),
     "Training on the first task only": (Naive, {}),
     "No training": (Naive, {}),
 }

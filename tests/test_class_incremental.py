@@ -404,7 +404,7 @@ def test_bad_input(model, options, message):
         )
 
 
-def test_no_step_waits_and_a_task_costs_at_most_two_passes():
+def test_no_step_waits_and_a_task_costs_one_pass():
     benchmark, rows = split(blobs()), []
     with FakeDevice() as device:
         counter, model = WaitCounter(device), network().to(FAKE)
@@ -413,7 +413,7 @@ def test_no_step_waits_and_a_task_costs_at_most_two_passes():
         strategy.train(benchmark.train_stream)
         assert counter.waits == []
         strategy.eval(benchmark.test_stream)
-    assert sum(rows) == 4 * 2 + 3 * 5 + 3 * 96 + 2 * 32  # the head, the bases, passes, and drift
+    assert sum(rows) == 4 * 2 + 3 * 5 + 3 * 96  # finding the head, the bases, and three passes
 
 
 def test_a_model_that_was_compiled_and_evaluated_first_gets_the_classifier():

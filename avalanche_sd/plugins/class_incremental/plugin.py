@@ -28,9 +28,7 @@ from avalanche_sd.utils.nested import map_tensors
 from avalanche_sd.utils.settings import Problem, SettingsError
 
 FORMAT = 2
-#: Projection lets the old examples' features move less than the new ones', on which the drift is
-#: fitted. So its correction is more cautious.
-FREE_RIDGE, PROJECTED_RIDGE = 0.1, 3.0
+AUTOMATIC_RIDGE = 0.1
 _DEFAULTS = ClassifierSettings()
 
 
@@ -52,7 +50,7 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
             logit is about this number times the cosine to the mean.
         drift_ridge: Corrects the old statistics for the change that training makes to the new
             examples' features, as fitted by a ridge regression with this relative penalty.
-            ``"auto"`` is 3 under projection, and otherwise 0.1. ``None`` saves that pass.
+            ``"auto"`` is 0.1, or ``None`` where a projection holds the old features still.
     """
 
     def __init__(
@@ -288,11 +286,26 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         head = head.classifier if isinstance(head, IncrementalClassifier) else head
         return head if isinstance(head, nn.Linear) else None
 
+    def _drift_ridge(self, strategy: SupervisedTemplate) -> float | None:
+        """Return the penalty, or ``None`` for no correction.
+
+        The drift is fitted on new examples. Where a projection holds the old ones' features and
+        lets the new ones' move, correcting the old statistics would make them wrong.
+        """
+        if not isinstance(ridge := self.settings.drift_ridge, str):
+            return ridge
+        if (plugin := _projection_in(strategy)) is None:
+            return AUTOMATIC_RIDGE
+        method = plugin.core.protection.method
+        is_loose = getattr(method, "softness", None) or set(method.exclude) - {self._head}
+        is_merged = "WeightMerging" in plugin.core.extensions.with_hook("end_task")
+        return AUTOMATIC_RIDGE if is_loose or is_merged else None
+
     def _look_ahead(self, strategy: SupervisedTemplate, new: set[int]) -> None:
         """Take the features before training, if a setting needs them."""
         assert self._head is not None
         scale = self.settings.imprint_scale if new else None
-        corrects = self.settings.drift_ridge is not None and self._finished is not None
+        corrects = self._drift_ridge(strategy) is not None and self._finished is not None
         if not (scale or corrects):
             return
         chunks = features.labelled_features(strategy, [strategy.adapted_dataset], self._head)
@@ -321,9 +334,7 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         # A strategy such as Cumulative trains on the old examples again, and they count only once.
         has_more = self._dataset is not None and len(self._dataset) > len(self._experience.dataset)
         if old is not None and not (has_more and new.includes(old)):
-            if self._before is not None and (ridge := self.settings.drift_ridge) is not None:
-                if isinstance(ridge, str):
-                    ridge = PROJECTED_RIDGE if _projection_in(strategy) else FREE_RIDGE
+            if self._before is not None and (ridge := self._drift_ridge(strategy)):
                 after = torch.cat([each for each, _ in chunks])
                 old = old.mapped(drift_map(self._before, after, ridge))
             new = old.merged(new)
