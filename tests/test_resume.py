@@ -180,7 +180,7 @@ def test_the_time_left_is_right_when_tasks_stop_early(stop, expected, monkeypatc
     more = ["train.schedule=plateau", "train.epochs=50", "train.patience=1"]
     more += ["train.lr=0.1", "train.min_lr=0.01"]
     observe, end_task = Rate.observe, Clock.after_training_exp
-    monkeypatch.setattr(Rate, "observe", lambda rate, loss: observe(rate, math.inf))
+    monkeypatch.setattr(Rate, "observe", lambda rate, _, *more: observe(rate, math.inf, *more))
 
     def end_or_stop(self, strategy, **kwargs):
         if self.train_exp_counter == 1:

@@ -104,7 +104,7 @@ def test_scenarios_with_unequal_tasks_and_one_seen_twice(name, optimizer):
 )
 def test_plugins_that_edit_the_loss_or_the_gradients(other, momentum):
     model, tasks = SCENARIOS["class, fixed head"][0](), stream()
-    plugin, optimizer = GPMPlugin(**EXACT), SGD(model.parameters(), 0.05, momentum)
+    plugin, optimizer = GPMPlugin(**OWN_HEAD), SGD(model.parameters(), 0.05, momentum)
     strategy = build(Naive, model, optimizer, train_epochs=25, plugins=[plugin, other()])
     train_and_check(strategy, tasks)
 
@@ -184,8 +184,9 @@ def test_without_boundaries_it_is_remembered_every_so_many_examples():
         ranks.append(strategy.projector.basis("0.0").shape[1])
         if index == 11:
             before = weights(model)
-    assert ranks == [0] * 5 + [12] * 6 + [24] * 4
-    assert_no_leak(strategy.projector, before)
+        elif index == 13:
+            assert_no_leak(strategy.projector, before)
+    assert ranks == [0] * 5 + [12] * 6 + [24] * 3 + [30]  # the rest, as the stream ends
 
 
 def test_a_stream_that_hides_its_boundaries_gets_a_default_and_a_warning(monkeypatch):
@@ -194,7 +195,7 @@ def test_a_stream_that_hides_its_boundaries_gets_a_default_and_a_warning(monkeyp
     with pytest.warns(ProjectionWarning, match="every 14 examples. Set rebuild_every") as given:
         strategy.train(split_online_stream(stream(), 2))
     assert sum(warning.category is ProjectionWarning for warning in given) == 1
-    assert strategy.projector.state_dict()["tasks"] == 2
+    assert strategy.projector.state_dict()["tasks"] == 3  # of 14, 14 and 2 examples
     with pytest.raises(InputError, match="rebuild_every: should be greater"):
         GPMPlugin(rebuild_every=0)
 
