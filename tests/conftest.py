@@ -15,6 +15,7 @@ _HOME = tempfile.TemporaryDirectory(prefix="avalanche-sd-home-")
 os.environ["HOME"] = _HOME.name
 os.environ.pop("XDG_CACHE_HOME", None)
 
+pytest.register_assert_rewrite("tests.support")
 torch.set_num_threads(1)
 # The imports make half a million objects, which the collector would otherwise visit very often.
 gc.set_threshold(50_000)

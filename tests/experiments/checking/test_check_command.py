@@ -1,0 +1,71 @@
+"""``avalanche-sd check`` passes where all is well, and fails where a step is wrong."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from avalanche_sd.cli import main
+from avalanche_sd.engine.enforcement import step_plan
+from avalanche_sd.experiments.checking import PRECISIONS, VARIANTS, guarantee, step_time
+from avalanche_sd.maths.operator import Operator
+from tests.support.fake_device import FAKE, FakeDevice
+
+
+@pytest.fixture(autouse=True)
+def _small_timing(monkeypatch):
+    for name, value in {"WIDTH": 2, "BATCH": 5, "STEPS": 1, "EPOCHS": {True: 2, False: 2}}.items():
+        monkeypatch.setattr(step_time, name, value)
+
+
+def rows_of(text):
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
+    heading, _, *rows = filter(None, rows)
+    return {row[0]: dict(zip(heading, row, strict=True)) for row in rows}
+
+
+def test_every_method_passes(device, tmp_path, capsys):
+    out = tmp_path / "new" / "check.md"
+    assert main(["check", "--device", device.type, "--out", str(out)]) == 0
+    assert out.read_text(encoding="utf-8") == capsys.readouterr().out
+    rows = rows_of(out.read_text(encoding="utf-8"))
+    assert list(rows) == list(VARIANTS)
+    assert {row["Result"] for row in rows.values()} == {"ok"}
+    assert [name for name, row in rows.items() if row["Old outputs"]] == ["gpm", "trgp", "inflora"]
+    assert [name for name, row in rows.items() if not row["both"]] == ["inflora", "inflora-sd"]
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_a_projection_that_is_rounded_fails(monkeypatch, capsys):
+    apply = Operator.apply_
+    monkeypatch.setattr(Operator, "apply_", lambda *a: (rows := apply(*a)).copy_(rows.bfloat16()))
+    assert main(["check", "--device=cpu", "--methods", "gpm,adam-nscl-sd"]) == 1
+    rows = rows_of(capsys.readouterr().out)
+    assert rows["gpm"]["Result"].startswith("FAILED: float32, TF32, autocast, both")
+    assert rows["adam-nscl-sd"]["Result"].startswith("FAILED: float32")
+
+
+def test_an_error_goes_into_the_table_as_text(monkeypatch, capsys):
+    def refuse(device):
+        raise RuntimeError("no <b>kernel</b> | here\n")
+
+    monkeypatch.setattr(step_plan, "exact_products", refuse)
+    assert main(["check", "--device=cpu", "--methods", "sgp"]) == 1
+    assert r"RuntimeError: no \<b\>kernel\</b\> \| here" in capsys.readouterr().out
+
+
+def test_bad_input_is_refused_and_nothing_is_overwritten(tmp_path, capsys):
+    (notes := tmp_path / "notes.md").write_text("mine")
+    assert main(["check", "--out", str(notes)]) == main(["check", "--methods=gmp"]) == 2
+    assert notes.read_text() == "mine"
+    assert "gpm" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["trgp-sd", "adns-sd"])
+def test_the_trial_runs_on_another_device(name, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which it lacks
+    variant, precision = VARIANTS[name], PRECISIONS["float32"]
+    with FakeDevice():
+        there = guarantee.trial(variant, FAKE, precision)
+    here = guarantee.trial(variant, torch.device("cpu"), precision)
+    assert guarantee.relative_difference(there.learned, here.learned) < 1e-3

@@ -1,0 +1,205 @@
+"""Planning a comparison, and running it here and through Slurm."""
+
+import csv
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from avalanche_sd.cli import main
+from avalanche_sd.experiments.comparing import local, slurm
+from avalanche_sd.experiments.comparing.job import Job
+from avalanche_sd.experiments.comparing.plan import Request, plan
+from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.schema import Config
+from avalanche_sd.experiments.running import catalog
+from avalanche_sd.experiments.running.folder import RunFolder
+from tests.support.runs import QUICK, results_in
+from tests.support.training import assert_equal_weights
+
+pytestmark = pytest.mark.usefixtures("empty_folder", "blank_figures")
+
+
+def planned(benchmark, methods, seeds="0", grid=(), overrides=()):
+    return plan(Request(benchmark, methods.split(","), seeds.split(","), grid, overrides))
+
+
+def test_a_setting_goes_to_the_methods_that_have_it():
+    grid = ["method.threshold=0.9,0.99", "method.decoupling.min_cosine=0.9", "train.lr=1e-2"]
+    runs = planned("digits", "ewc,gpm,gpm-sd,gpm", "3-4,3", grid, ["method.ewc_lambda=7"])
+    assert len(runs) == 2 * (1 + 2 + 2)
+    assert runs["ewc/train.lr=0.01/seed4"].method.ewc_lambda == 7
+    plain = runs["gpm/method.threshold=0.99/train.lr=0.01/seed3"]
+    assert (plain.method.threshold, plain.method.decoupling, plain.seed) == (0.99, None, 3)
+    assert {c.method.decoupling.min_cosine for n, c in runs.items() if "-sd" in n} == {0.9}
+
+
+def test_a_method_alone_gets_its_preset():
+    for name, config in planned("cifar100-10", "naive,sgp,trgp-sd,agem").items():
+        assert config == Config(**documents.load(f"cifar100-10/{name.partition('/')[0]}"))
+
+
+@pytest.mark.parametrize(
+    ("methods", "network", "optimizer"),
+    [("ewc,gpm,adns", "alexnet", "sgd"), ("ewc,adns,gpm", "preact-resnet18", "adam")],
+)
+def test_all_methods_get_the_same_data_network_and_weights(methods, network, optimizer, capsys):
+    first, *others = planned("cifar100-10-short", methods, "5").values()
+    assert (first.model.name, first.train.optimizer) == (network, optimizer)
+    assert f"{methods.split(',')[2]} gets the data and network" in capsys.readouterr().err
+    for other in others:
+        assert (other.benchmark, other.model, other.seed) == (first.benchmark, first.model, 5)
+        assert_equal_weights(*(catalog.build_model(c, c.benchmark.facts) for c in (first, other)))
+
+
+def test_files_and_import_paths_as_benchmark_and_methods():
+    Path("base.yaml").write_text("extends: digits/gpm\nmethod: {threshold: 0.5}\ntrain: {lr: 7}")
+    Path("soft.yaml").write_text("method: {name: sgp, alpha: 2}")
+    runs = planned("base.yaml", "gpm-sd,trgp,soft.yaml,avalanche.training:LFL")
+    with_sd, trgp, soft, imported = runs.values()
+    assert {config.train.lr for config in runs.values()} == {7}
+    assert (with_sd.method.variant, with_sd.method.threshold) == ("gpm-sd", 0.5)
+    assert (trgp.method.threshold, soft.method.alpha, imported.method.variant) == (0.97, 2, "LFL")
+
+
+def test_any_value_gets_a_folder_of_its_own_inside_out():
+    runs = planned("digits", "gpm", grid=["method.include=../x, a/b, a b, A_b, a_b, [fc1, fc2]"])
+    assert len({name.lower() for name in runs}) == 6
+    assert {len(Path(name).parts) for name in runs} == {3}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("digit", "Did you mean 'digits'?"),
+        ("digits --methods gpm,ecw", "Did you mean 'ewc'?"),
+        ("digits --methods ,", "each need one or more"),
+        ("digits --seeds 3-1", "a range like 0-4"),
+        ("digits --seeds 0-4000000000", "more than 10,000 runs"),
+        ("digits " + " ".join(f"--grid a{n}=1,2,3" for n in range(40)), "more than 10,000 runs"),
+        ("digits --grid train.lr=0.1,-1", "naive/train.lr=-1: train.lr: should be greater than 0"),
+        ("digits --methods gpm --grid method.treshold=1", "Did you mean 'threshold'?"),
+        ("digits --methods gpm method.decoupling.min_cosine=0.9", "none of these methods has SD"),
+        ("digits --methods gpm method.threshold.fc9=0.9", "no layer matches 'fc9'"),
+        ("digits --grid train.lr=1 train.lr=2", "set train.lr once"),
+        ("digits seed=1", "with --seeds"),
+        ("digits --base gmp", "Did you mean 'gpm'?"),
+        ("digits --jobs 0", "at least 1"),
+        ("digits --device cuda:99", "no 'cuda:99'"),
+        ("digits slurm.time=5", "a setting of --slurm"),
+        ("pmnist --data .", "Found no MNIST"),
+    ],
+)
+def test_bad_input_exits_2_and_writes_nothing(words, message, capsys):
+    assert main(["compare", *words.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.slow
+def test_a_killed_comparison_is_finished_by_a_rerun_though_one_run_fails(capsys):
+    words = ["compare", "digits", "--methods", "gpm", "--grid", "train.lr=0.1,0.05,1e6", *QUICK]
+    words += ["--seeds", "0", "--out", "out", "--jobs", "1", "train.epochs=8"]
+    first, last = (Path(f"out/gpm/train.lr={rate}/seed0") for rate in (0.1, 0.05))
+    assert main(["run", "digits/gpm", *QUICK, "train.epochs=8", "--out", str(first)]) == 0
+    with subprocess.Popen([sys.executable, "-m", "avalanche_sd", *words]) as process:
+        while not (last / "checkpoint.pt").exists():
+            assert process.poll() is None
+            time.sleep(0.005)
+        process.send_signal(signal.SIGKILL)
+    stamp = (first / "results.json").stat().st_mtime_ns
+
+    assert main([*words, "--jobs", "2"]) == 1
+    output = capsys.readouterr()
+    assert "3, with 1 finished" in output.err
+    assert "train.lr=1000000.0/seed0: failed. Last message: Training diverged" in output.err
+    assert "1 of 3 runs failed" in output.err
+    assert "Resuming after" in (last / "log.txt").read_text()
+    assert "RuntimeWarning" not in (last / "log.txt").read_text()
+    assert (first / "results.json").stat().st_mtime_ns == stamp
+    with Path("out/report/table.csv").open() as file:
+        *finished, failed = csv.DictReader(file)
+    assert failed["Method"] == "gpm/train.lr=1000000.0/seed0"
+    assert f"left out: {failed['Method']}." in output.out
+    rows = {row["Method"]: float(row["ACC"]) for row in finished}
+    expected = {"GPM (lr=0.1)": results_in(first)["acc"], "GPM (lr=0.05)": results_in(last)["acc"]}
+    assert rows == pytest.approx(expected, abs=1e-4)
+
+    assert main([*words, "train.batch_size=16"]) == 2
+    assert "train.batch_size (32 there, 16 here)" in capsys.readouterr().err
+
+
+def test_a_comparison_in_which_every_run_fails_says_so_in_its_tables(monkeypatch):
+    monkeypatch.setattr(local, "run_all", lambda jobs, *_: iter(jobs))
+    assert main(["compare", "digits", "--methods=naive", "--seeds=0-1", "--out=out"]) == 1
+    for suffix in ("md", "csv", "tex"):
+        text = Path(f"out/report/table.{suffix}").read_text()
+        assert all(part in text for part in ("naive/seed0", "naive/seed1", "Failed"))
+
+
+def test_each_gpu_gets_one_run_at_a_time(monkeypatch):
+    busy, seen = {}, []
+
+    def start(job, device, threads):
+        assert device not in busy or busy[device].poll() is not None
+        busy[device] = subprocess.Popen(
+            [sys.executable, "-S", "-c", f"import time; time.sleep({job})"]
+        )
+        seen.append(device.index)
+        return busy[device]
+
+    monkeypatch.setattr(local, "_start", start)
+    lengths = [0.5, 0.01, 0.02, 0.03]
+    gpus = [torch.device("cuda", index) for index in range(2)]
+    assert sorted(local.run_all(lengths, gpus, None)) == sorted(lengths)
+    assert set(seen) == {0, 1}
+
+
+@pytest.mark.slow
+def test_a_job_that_is_preempted_is_requeued_and_resumes(monkeypatch):
+    """Through submitit's local executor, which signals and requeues as Slurm does."""
+    import submitit
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    config = Config(**documents.load("digits/gpm", ["train.epochs=30", "benchmark.first_tasks=2"]))
+    job = Job("gpm", config, RunFolder(Path("out"), config), None)
+    job.folder.write_config()
+    executor = submitit.LocalExecutor("slurm", max_num_timeout=3)
+    executor.update_parameters(timeout_min=5)
+    submitted = executor.submit(slurm._Training(), job.arguments("cpu"))
+    while not Path("out/checkpoint.pt").exists():
+        assert not submitted.done(), submitted.stderr()
+        time.sleep(0.005)
+    psutil.Process(int(submitted.job_id)).children(recursive=True)[-1].send_signal(signal.SIGUSR2)
+    submitted.result()
+    assert "Resuming after" in job.folder.log_file.read_text()
+    assert results_in("out")["epochs"] == [30, 30]
+
+
+@pytest.mark.skipif(
+    "AVALANCHE_SD_SLURM" not in os.environ, reason="set AVALANCHE_SD_SLURM to submit"
+)
+@pytest.mark.slow
+def test_a_real_slurm(monkeypatch, capsys):
+    assert shutil.which("sbatch")
+    monkeypatch.setattr(slurm, "SECONDS_BETWEEN_POLLS", 1)
+    words = [
+        "compare",
+        "digits",
+        "--methods=naive,gpm",
+        "--seeds=0",
+        "--slurm",
+        "--out=out",
+        *QUICK,
+    ]
+    assert main([*words, "slurm.partition=nowhere"]) == 2
+    assert "Slurm refused the jobs" in capsys.readouterr().err
+    assert main([*words, "slurm.time=5"]) == 0
+    assert results_in("out/gpm/seed0")["acc"] > results_in("out/naive/seed0")["acc"]
