@@ -108,6 +108,16 @@ class GEMConfig(Rehearsing):
     memory_strength: NonNegative = 0.5
 
 
+class DERConfig(Rehearsing):
+    mem_size: Count = 1000
+    alpha: NonNegative = 0.1
+    beta: NonNegative = 0.5
+
+
+class ICaRLConfig(Rehearsing):
+    memory_size: Count = 1000
+
+
 BASELINES: dict[str, type[MethodConfig]] = {
     "naive": MethodConfig,
     "ewc": EWCConfig,
@@ -117,6 +127,8 @@ BASELINES: dict[str, type[MethodConfig]] = {
     "replay": ReplayConfig,
     "agem": AGEMConfig,
     "gem": GEMConfig,
+    "der": DERConfig,
+    "icarl": ICaRLConfig,
     "cumulative": Rehearsing,
 }
 

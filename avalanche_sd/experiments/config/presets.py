@@ -21,9 +21,9 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 ROOT = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 #: The baselines that are derived from ``naive``. ``method_configs`` has them, but imports torch.
-_BASELINES = ("ewc", "mas", "si", "lwf", "replay", "agem", "gem", "cumulative")
+_BASELINES = ("ewc", "mas", "si", "lwf", "replay", "agem", "gem", "der", "cumulative")
 #: The presets that are not named after a projection method, and so get no ``-sd`` variant.
-_WITHOUT_SD = {"naive", "naive-adam", "best", "frozen", "first-task", *_BASELINES}
+_WITHOUT_SD = {"naive", "naive-adam", "best", "frozen", "first-task", "icarl", *_BASELINES}
 #: The benchmarks of the Space Decoupling paper. Their short protocols count too.
 _IN_SD_PAPER = {"cifar100-10", "cifar100-20", "miniimagenet-20"}
 

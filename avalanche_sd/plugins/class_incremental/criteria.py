@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import torch
 from avalanche.training import DER
+from avalanche.training.losses import ICaRLLossPlugin
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
@@ -34,16 +35,21 @@ def smoothed_over_unmasked(
     return total / shares.sum() if criterion.reduction == "mean" else total
 
 
+def trains_all_logits(strategy: SupervisedTemplate) -> bool:
+    """Return whether the strategy holds the old logits by their values, and so takes no mask."""
+    return isinstance(strategy, DER) or isinstance(strategy._criterion, ICaRLLossPlugin)
+
+
 def check_criterion(strategy: SupervisedTemplate, classes: int) -> None:
     """Raise ``InputError`` if the loss depends on how low a masked logit is."""
-    criterion, is_sensitive = strategy._criterion, isinstance(strategy, DER)
+    criterion, is_sensitive = strategy._criterion, False
     labels = torch.zeros(2, dtype=torch.long, device=strategy.device)
     others = (torch.arange(classes, device=strategy.device) > 0).float().expand(2, -1)
     if not smooths_labels(criterion):
         # A criterion that takes other arguments is the strategy's own affair.
         with suppress(TypeError, ValueError, RuntimeError, IndexError):
             low, lower = (criterion(others * MASKED * factor, labels) for factor in (1, 2))
-            is_sensitive |= not torch.allclose(low, lower, atol=1e-3, equal_nan=True)
+            is_sensitive = not torch.allclose(low, lower, atol=1e-3, equal_nan=True)
     if is_sensitive:
         raise InputError(
             "ClassIncrementalPlugin masks the logits of other classes, but this loss reads their "

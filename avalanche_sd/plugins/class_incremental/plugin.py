@@ -18,7 +18,7 @@ from avalanche_sd.maths.class_statistics import (
 )
 from avalanche_sd.plugins.backlog import DEFAULT_INTERVAL, Backlog
 from avalanche_sd.plugins.class_incremental import features
-from avalanche_sd.plugins.class_incremental.criteria import check_criterion
+from avalanche_sd.plugins.class_incremental.criteria import check_criterion, trains_all_logits
 from avalanche_sd.plugins.class_incremental.finding import check_width, find_head
 from avalanche_sd.plugins.class_incremental.masking import Masking
 from avalanche_sd.plugins.class_incremental.prediction import Prediction
@@ -192,12 +192,12 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         if layer is not None:
             check_width(len(layer.weight), classes)
         self.bind(strategy)
-        if self.is_active:
+        if self.is_active and strategy.train_epochs and not is_online(experience):
+            self._look_ahead(strategy, classes - self.classes)
+        if self.is_active and not trains_all_logits(strategy):
             if layer is not None and not self._has_checked_loss:
                 check_criterion(strategy, len(layer.weight))
                 self._has_checked_loss = True
-            if strategy.train_epochs and not is_online(experience):
-                self._look_ahead(strategy, classes - self.classes)
             waiting = (classes_in(each) or () for each in self._backlog.datasets)
             old = self.classes.union(*waiting)
             # A loss over one class is zero, so a single class competes with the old ones.

@@ -14,7 +14,7 @@ from tests.support.data_copies import write_cifar_pickles
 from tests.support.runs import QUICK, results_in
 from tests.support.training import relative_change
 
-OTHERS = [name for name in BASELINES if name != "naive"]
+OTHERS = [name for name in BASELINES if name not in ("naive", "icarl")]  # which has its own file
 
 
 @cache
@@ -37,7 +37,7 @@ def test_a_baseline_ends_with_other_weights_than_naive(method, many_heads):
     first = "conv1.weight" if many_heads else "fc1.weight"
     assert relative_change(weights[first], naive[first]) > 1e-4
     assert results["accuracy_matrix"][0] == naive_results["accuracy_matrix"][0]
-    assert results["stores_old_data"] == (method in ("replay", "agem", "gem", "cumulative"))
+    assert results["stores_old_data"] == (method in ("replay", "agem", "gem", "der", "cumulative"))
 
 
 @pytest.mark.parametrize("method", OTHERS)
@@ -65,6 +65,7 @@ WEIGHTS, IMAGE = 4 * (25_600 + 10_000 + 1000), 4 * 256
         ("replay", 1000 * IMAGE),
         ("agem", 5 * 100 * IMAGE),
         ("gem", 5 * 100 * IMAGE),
+        ("der", 1000 * (IMAGE + 4 * 10)),  # with ten logits each
         ("cumulative", 5 * (1797 - 360 - 144) * IMAGE),  # all images but test and validation data
     ],
 )

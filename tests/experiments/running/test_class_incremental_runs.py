@@ -65,6 +65,8 @@ def test_labels_go_on_from_task_to_task_and_no_task_label_tells_them_apart(data)
         ("gpm-sd", ["model={name: reduced-resnet18, width: 2}", "classifier.drift_ridge=1"]),
         ("adns", ["model.width=2", "method.head_epochs=1", "classifier.imprint_scale=4"]),
         ("lwf", [MLP[0], "classifier.name=nearest-mean"]),
+        ("der", [MLP[0], "method.mem_size=20"]),
+        ("icarl", ["model={name: reduced-resnet18, width: 2}", "method.memory_size=40"]),
     ],
 )
 def test_a_run_resumes_and_loads_with_its_classifier(method, words, data, monkeypatch):
@@ -84,7 +86,7 @@ def test_a_run_resumes_and_loads_with_its_classifier(method, words, data, monkey
         x, y, _ = experience.dataset.collate_fn(list(experience.dataset))
         scores = model(x)
         assert torch.equal(scores, load_run("parts")(x))
-        assert scores.argmax(1).max() < 20
+        assert scores.argmax(1).max() < 20 or (method, results["predicts_by"]) == ("der", "head")
         assert 100 * (scores.argmax(1) == y).double().mean() == pytest.approx(reported)
 
     Path("parts/results.json").unlink()  # as if it was stopped after its last task
@@ -113,6 +115,7 @@ def test_the_report_names_the_scenario_and_each_classifier(data, capsys):
         (["cifar100-10/trgp-sd", SMALL[0]], "trgp needs task labels"),
         (["cifar100-10/gpm", "benchmark.first_classes=50"], "benchmark.first_classes: the heads"),
         (["digits/gpm", "benchmark.class_order=shuffled"], "has all classes"),
+        (["digits/naive", "method.name=icarl"], "icarl needs a class-incremental benchmark"),
         (["digits/gpm", "train.epochs=0"], "train.epochs: should be greater"),
         (["cifar100-10/gpm", SMALL[0], "classifier.name=knn"], "classifier.name: should be"),
     ],

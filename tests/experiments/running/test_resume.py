@@ -48,7 +48,7 @@ raise SystemExit(main())
 """
 
 
-@pytest.mark.parametrize("method", [*VARIANTS, *BASELINES])
+@pytest.mark.parametrize("method", [*VARIANTS, *sorted(BASELINES.keys() - {"icarl"})])
 def test_every_method_resumes_bit_for_bit(method, monkeypatch, capsys):
     assert main(command(method, "whole")) == 0
     for task, epoch in [(1, 2), (2, 1), (3, 3)]:
@@ -57,7 +57,7 @@ def test_every_method_resumes_bit_for_bit(method, monkeypatch, capsys):
     assert not Path("parts/results.json").exists()
     capsys.readouterr()
     assert main(command(method, "parts")) == 0
-    place = "task 2" if method in ("si", "agem") else "epoch 2 of task 3"
+    place = "task 2" if method in ("si", "agem", "der") else "epoch 2 of task 3"
     assert f"Resuming after {place} of 3" in capsys.readouterr().err
     assert_same_run("whole", "parts")
 

@@ -3,59 +3,21 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from avalanche.training import Cumulative, Naive, plugins
+from avalanche.models.utils import avalanche_forward
+from avalanche.training import DER, Cumulative, Naive, plugins
 from avalanche.training.templates import SupervisedTemplate
 from avalanche.training.utils import ParamData
 from torch import nn
 
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config.method_configs import MethodConfig
-from avalanche_sd.utils.nested import bytes_in, map_leaves, map_tensors
-
-
-class Baseline:
-    """A mixin that lets an Avalanche plugin or strategy resume from a checkpoint.
-
-    A subclass can list the attributes to save in ``stored``. If it lists none, its state is rebuilt
-    by running the end-of-task callback again for each finished task. That selects the same replay
-    examples, because the random number generators are reseeded at the end of each task.
-    """
-
-    #: The attributes that depend on earlier weights, and so must be saved rather than rebuilt.
-    stored: tuple[str, ...] = ()
-    #: Whether a run can resume at an epoch within a task, and not only at the start of a task.
-    resumes_within_a_task = True
-
-    def state_dict(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in self.stored}
-        return map_leaves(lambda wrapper: wrapper.data, state, ParamData)
-
-    def state_bytes(self) -> int:
-        """Return the size of all that the method carries from one task to the next."""
-        return bytes_in(self.state_dict())
-
-    def restore(
-        self, state: dict[str, Any], strategy: SupervisedTemplate, endings: Iterable[None]
-    ) -> None:
-        """Load the saved attributes, or rebuild the state if there are none.
-
-        Each iteration of ``endings`` sets the strategy up as at the end of the next finished task.
-        """
-
-        def wrap(tensor: torch.Tensor) -> ParamData:
-            return ParamData("", device=strategy.device, init_tensor=tensor.to(strategy.device))
-
-        for name in self.stored:
-            setattr(self, name, map_tensors(wrap, state[name]))
-        for _ in () if self.stored else endings:
-            self.end_again(strategy)
-
-    def end_again(self, strategy: SupervisedTemplate) -> None:
-        """Repeat what the method does with the data of a finished task."""
-        self.after_training_exp(strategy)  # type: ignore[attr-defined]
+from avalanche_sd.experiments.running.baselines.base import Baseline, bytes_of_examples
+from avalanche_sd.experiments.running.baselines.icarl import ICaRL
+from avalanche_sd.utils.nested import bytes_in, map_tensors
 
 
 class EWC(Baseline, plugins.EWCPlugin):
@@ -113,14 +75,14 @@ class LwF(Baseline, plugins.LwFPlugin):
 
 class Replay(Baseline, plugins.ReplayPlugin):
     def state_bytes(self) -> int:
-        return _bytes_of_examples(self.storage_policy.buffer)
+        return bytes_of_examples(self.storage_policy.buffer)
 
 
 class AGEM(Baseline, plugins.AGEMPlugin):
     resumes_within_a_task = False  # the position in its endless data loader cannot be saved
 
     def state_bytes(self) -> int:
-        return sum(map(_bytes_of_examples, self.buffers))
+        return sum(map(bytes_of_examples, self.buffers))
 
     def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         # Avalanche divides the sample among the tasks, so it needs at least one example for each.
@@ -148,11 +110,55 @@ class AllSoFar(Baseline, Cumulative):
         self.train_dataset_adaptation()
 
     def state_bytes(self) -> int:
-        return _bytes_of_examples(self.dataset)
+        return bytes_of_examples(self.dataset)
+
+
+class DarkReplay(Baseline, DER):
+    """Avalanche's DER++. The examples are chosen again on resuming, and their logits are saved."""
+
+    resumes_within_a_task = False  # the position in its endless data loader cannot be saved
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"logits": [example[-1] for example in self.storage_policy.buffer.eval()]}
+
+    def state_bytes(self) -> int:
+        return super().state_bytes() + bytes_of_examples(self.storage_policy.buffer)
+
+    def restore(
+        self, state: dict[str, Any], strategy: SupervisedTemplate, endings: Iterable[None]
+    ) -> None:
+        super().restore(state, strategy, endings)
+        for logits, saved in zip(self.state_dict()["logits"], state["logits"], strict=True):
+            logits.copy_(saved)
+
+    def end_again(self, strategy: SupervisedTemplate) -> None:
+        model = _AsOneTask(self.model, self.experience.task_label).train(self.model.training)
+        self.storage_policy.update(SimpleNamespace(**vars(self) | {"model": model}))
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        # Avalanche replays nothing from a memory that is smaller than a batch.
+        self.batch_size_mem = min(self.train_mb_size, len(self.storage_policy.buffer) or 1)
+        super()._before_training_exp(**kwargs)
+
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        # The plugins come first, since they restore the best weights and reseed the generators.
+        super(DER, self)._after_training_exp(**kwargs)
+        self.end_again(self)
+
+
+class _AsOneTask(nn.Module):
+    """Supplies the task label, which Avalanche's DER leaves out when it computes logits."""
+
+    def __init__(self, model: nn.Module, task: int) -> None:
+        super().__init__()
+        self.model, self.task = model, task
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return avalanche_forward(self.model, x, self.task)
 
 
 _PLUGINS = {"ewc": EWC, "mas": MAS, "si": SI, "lwf": LwF, "replay": Replay}
-_PLUGINS |= {"agem": AGEM, "gem": GEM}
+_PLUGINS |= {"agem": AGEM, "gem": GEM, "icarl": ICaRL}
 
 
 def build_baseline(method: MethodConfig, arguments: dict[str, Any]) -> SupervisedTemplate:
@@ -160,7 +166,11 @@ def build_baseline(method: MethodConfig, arguments: dict[str, Any]) -> Supervise
     settings = method.model_dump(exclude={"name"})
     if method.name == "cumulative":
         return AllSoFar(**arguments)
+    if method.name == "der":
+        return DarkReplay(**arguments, **settings)
     own = [] if method.name == "naive" else [_PLUGINS[method.name](**settings)]
+    if method.name == "icarl":
+        arguments = arguments | {"criterion": own[0]}
     return Naive(**arguments | {"plugins": [*arguments["plugins"], *own]})
 
 
@@ -169,11 +179,6 @@ def baseline_of(strategy: SupervisedTemplate) -> Baseline | None:
     return next(
         (each for each in (strategy, *strategy.plugins) if isinstance(each, Baseline)), None
     )
-
-
-def _bytes_of_examples(dataset: Any) -> int:
-    """Return the size of the inputs as the model gets them. Avalanche keeps only their indices."""
-    return len(dataset) and len(dataset) * bytes_in(dataset[0][0])
 
 
 def _make_copies(snapshots: dict[str, ParamData]) -> None:
