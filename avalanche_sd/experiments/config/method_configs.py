@@ -85,9 +85,13 @@ class SIConfig(MethodConfig):
     eps: Positive = 1e-7
 
 
-class LwFConfig(MethodConfig):
+class LwFSettings(Settings):
     alpha: NonNegative = 1.0
     temperature: Positive = 2.0
+
+
+class LwFConfig(LwFSettings, MethodConfig):
+    pass
 
 
 class Rehearsing(MethodConfig):
@@ -210,6 +214,8 @@ class ProjectionConfig(MethodConfig, _ClassSection):
     extensions: Annotated[
         tuple[SerializeAsAny[ExtensionConfig], ...], BeforeValidator(_extension_configs)
     ] = ()
+    #: Adds the distillation of the baseline ``lwf``, with its keys ``alpha`` and ``temperature``.
+    lwf: Annotated[LwFSettings | None, BeforeValidator(as_section)] = None
 
     @property
     def variant(self) -> str:

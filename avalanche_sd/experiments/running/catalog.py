@@ -36,7 +36,7 @@ from avalanche_sd.experiments.config.schema import (
 )
 from avalanche_sd.experiments.config.user_methods import build_extension, build_method
 from avalanche_sd.experiments.running import online, torchrun
-from avalanche_sd.experiments.running.baselines import build_baseline
+from avalanche_sd.experiments.running.baselines import LwF, build_baseline
 from avalanche_sd.experiments.running.compiling import Compilation
 from avalanche_sd.experiments.running.seeding import seed_all
 from avalanche_sd.methods import Method
@@ -162,7 +162,8 @@ def build_strategy(
         seed=config.seed,
     )
     plugin.projector.model = model  # this checks the settings against it
-    strategy = Naive(**arguments | {"plugins": [*arguments["plugins"], plugin]})
+    distillation = [LwF(**method.lwf.model_dump())] if method.lwf else []
+    strategy = Naive(**arguments | {"plugins": [*arguments["plugins"], *distillation, plugin]})
     strategy.projector = plugin.projector  # as in our own strategies, for the user's plugins
     return strategy
 

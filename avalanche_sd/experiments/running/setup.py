@@ -88,8 +88,8 @@ class Setup:
         self.baseline = baseline_of(self.strategy)
         if self.baseline is not None and torchrun.processes() > 1:
             raise InputError(
-                f"Avalanche's {config.method.name} would differ from rank to rank. Run it in one "
-                "process, without torchrun."
+                f"Avalanche's {type(self.baseline).__name__} would differ from rank to rank. Run "
+                "it in one process, without torchrun."
             )
 
     @property

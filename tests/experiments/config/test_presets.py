@@ -24,6 +24,8 @@ from tests.support.training import relative_change, weights
 BENCHMARKS = ["pmnist", "cifar100-10", "cifar100-20", "miniimagenet-20", "tinyimagenet-25"]
 IN_SD_PAPER = ["cifar100-10", "cifar100-20", "miniimagenet-20"]
 BEST = {"cifar100-10/best": "trgp", "cifar100-10-short/best": "trgp-sd"}
+COLD = ["cifar100-10-cold", "cifar100-10-cold-short"]
+BEST |= {f"{benchmark}/best": "gpm" for benchmark in COLD}
 BEST_PRETRAINED = {"cifar100-10-vit/best": "gpm", "cifar100-10-vit-short/best": "gpm"}
 PRETRAINED = [name for name in presets() if "-vit" in name]
 
@@ -40,11 +42,13 @@ def one_for_each_method_and_network():
     """Return the presets to train. The others differ from one of these only in data and numbers."""
     pairs = {("adam-nscl", "preact-resnet18"): "tinyimagenet-25/adam-nscl"}  # to cover its data
     for name in (each for each in presets() if each not in PRETRAINED):  # see test_pretrained.py
+        if "-cold" in name or "icarl" in name:  # see test_class_incremental_runs.py
+            continue
         method, network = name.partition("/")[2], documents.load(name)["model"]["name"]
         # The tests of resuming train each baseline on the MLP. Here they get the per-task heads.
         if method == "naive" or method not in BASELINES or network == "alexnet":
             pairs.setdefault((method, network), name)
-    return sorted({*pairs.values(), *BEST})
+    return sorted({*pairs.values(), *(name for name in BEST if "-cold" not in name)})
 
 
 def test_every_preset_parses_and_has_the_method_that_it_names():
@@ -115,13 +119,15 @@ def test_the_rules_give_nothing_but_presets(name):
 def test_every_benchmark_has_every_variant():
     benchmarks = ["digits", "rmnist", *BENCHMARKS, *(f"{name}-short" for name in BENCHMARKS)]
     methods = [
-        *BASELINES,
+        *BASELINES.keys() - {"icarl"},
         "naive-adam",
         *(name + suffix for name in METHODS for suffix in ("", "-sd")),
     ]
     expected = {
         f"{b}/{m}" for b in benchmarks for m in methods if b == "digits" or "inflora" not in m
     }
+    expected |= {f"{b}/{m}" for b in COLD for m in (*BASELINES, "first-task", "gpm", "gpm-sd")}
+    expected |= {"cifar100-10-short/icarl"}
     assert set(presets()) - set(PRETRAINED) == expected | set(BEST) - set(PRETRAINED)
 
 

@@ -65,6 +65,7 @@ def test_labels_go_on_from_task_to_task_and_no_task_label_tells_them_apart(data)
         ("gpm-sd", ["model={name: reduced-resnet18, width: 2}", "classifier.drift_ridge=1"]),
         ("adns", ["model.width=2", "method.head_epochs=1", "classifier.imprint_scale=4"]),
         ("lwf", [MLP[0], "classifier.name=nearest-mean"]),
+        ("gpm-sd", [*MLP, "method.softness=0.01", "method.lwf.alpha=10"]),
         ("der", [MLP[0], "method.mem_size=20"]),
         ("icarl", ["model={name: reduced-resnet18, width: 2}", "method.memory_size=40"]),
     ],
@@ -92,6 +93,22 @@ def test_a_run_resumes_and_loads_with_its_classifier(method, words, data, monkey
     Path("parts/results.json").unlink()  # as if it was stopped after its last task
     assert run(*words, "--out", "parts") == 0
     assert results_in("parts")["validation_acc"] == results["validation_acc"]
+
+
+def test_each_part_of_the_best_cold_start_changes_its_training(data):
+    trained = {}
+    for name, words in {
+        "best": ["cifar100-10-cold-short/best"],
+        "projection": ["cifar100-10-cold-short/best", "method.lwf=false"],
+        "distillation": ["cifar100-10-cold-short/lwf"],
+        "full": ["cifar100-10-cold/best"],
+    }.items():
+        assert run(*words, *SMALL, "model.width=2", "--data", data, "--out", name) == 0
+        trained[name] = load_run(name).model.conv1.weight
+    assert not torch.equal(trained["best"], trained["projection"])
+    assert not torch.equal(trained["best"], trained["distillation"])
+    assert results_in("best")["state_bytes"] > results_in("projection")["state_bytes"]
+    assert results_in("full")["predicts_by"] == "lda"
 
 
 def test_the_report_names_the_scenario_and_each_classifier(data, capsys):

@@ -1,0 +1,2 @@
+extends: _protocol.yaml
+method: {name: icarl}

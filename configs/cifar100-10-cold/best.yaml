@@ -1,0 +1,2 @@
+extends: cifar100-10-cold/naive
+method: {name: gpm, softness: 0.01, samples: 1000, lwf: {alpha: 10}}
