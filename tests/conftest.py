@@ -8,8 +8,6 @@ import pytest
 import torch
 from hypothesis import settings
 
-from avalanche_sd.engine.enforcement.input_side import InputSide
-
 # Importing Avalanche writes to the home folder, so tests get one of their own.
 _HOME = tempfile.TemporaryDirectory(prefix="avalanche-sd-home-")
 os.environ["HOME"] = _HOME.name
@@ -50,11 +48,11 @@ def device(request):
 
 
 @pytest.fixture
-def fast_steps(monkeypatch):
-    """For each gradient that was expected on the input side, whether it came out constrained."""
-    taken, finish = [], InputSide.finish
-    monkeypatch.setattr(InputSide, "finish", lambda *a: taken.append(finish(*a)) or taken[-1])
-    return taken
+def fast_steps():
+    from tests.support.costs import watching_the_fast_path
+
+    with watching_the_fast_path() as taken:
+        yield taken
 
 
 @pytest.fixture(scope="session")
@@ -68,13 +66,8 @@ def real_data():
 @pytest.fixture
 def blank_figures(monkeypatch):
     """Drawing is slow, so each figure's file is only a mark."""
-    from matplotlib.figure import Figure
-
-    from avalanche_sd.experiments.reports import figures
-
-    for name in ("_curves", "_matrices", "_trade_off"):
-        monkeypatch.setattr(figures, name, lambda groups: Figure())
-    monkeypatch.setattr(Figure, "savefig", lambda self, file, **_: file.write(b"Matplotlib"))
+    mark = b"Matplotlib"
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write(mark))
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import pytest
 import torch
 from avalanche.training import Naive
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -253,6 +254,37 @@ def test_biases_and_layouts_do_not_split_the_foreach_kernels(momentum, keeps_buf
         train(model, optimizer, random_task(3, (8, 5, 5)), steps=3)
     assert set(calls.fused) == {True}
     assert_no_leak(projector, before)
-    buckets_kept = projector._core.guard._planner._buckets.values()
-    kept = ["_buffers" in vars(each) for each in buckets_kept]
-    assert kept == [keeps_buffers] * 2
+
+
+class Allocations(TorchDispatchMode):
+    """Counts the bytes that were allocated inside it and are still in use."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        given = {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors_in(args)}
+        for storage in (tensor.untyped_storage() for tensor in tensors_in(result)):
+            if StorageWeakRef(storage) not in given:
+                self.sizes[StorageWeakRef(storage)] = storage.nbytes()
+        return result
+
+    def in_use(self):
+        return sum(size for storage, size in self.sizes.items() if not storage.expired())
+
+
+def test_the_buffers_of_a_large_layer_are_freed_between_steps(monkeypatch):
+    def kept_after_steps():
+        layer, task = nn.Linear(100, 100), random_task(200, (100,))
+        optimizer, projector = torch.optim.Adam(layer.parameters()), Projector(layer)
+        projector.remember([random_task(2, (100,))])
+        projector.attach(optimizer)
+        with Allocations() as allocations:
+            train(layer, optimizer, task, steps=2)
+        return allocations.in_use() / layer.weight.nbytes
+
+    as_small = kept_after_steps()
+    monkeypatch.setattr(buckets, "MOST_BYTES_KEPT", 0)
+    assert as_small - kept_after_steps() == pytest.approx(2, abs=0.1)

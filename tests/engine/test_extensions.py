@@ -40,7 +40,6 @@ from tests.support.algebra import (
     assert_same_space,
     decaying_rows,
     orthonormal,
-    removed_by,
     seeds,
 )
 from tests.support.training import (
@@ -50,6 +49,7 @@ from tests.support.training import (
     random_task,
     relative_change,
     small_mlp,
+    step_for,
     through_a_file,
     weights,
 )
@@ -138,12 +138,13 @@ def test_sd_protects_no_more_than_a_users_constraint_does():
         def constrain(self, memory):
             return Constraint(memory["basis"][:, :1], torch.ones(1))
 
-    inputs, model, removed = torch.randn(5, 8), nn.Linear(8, 2), []
+    inputs, gradient, steps = torch.randn(5, 8), torch.randn(20, 8), []
     for decoupling in (None, UNCUT):
-        projector = Projector(model, First, decoupling=decoupling)
+        projector = Projector(nn.Linear(8, 20, bias=False), First, decoupling=decoupling)
         projector.remember([inputs])
-        removed.append(removed_by(projector._core.protection.constraints[""][0]))
-    torch.testing.assert_close(*removed)
+        steps.append(step_for(projector, {"weight": gradient})["weight"])
+    torch.testing.assert_close(*steps)
+    assert torch.linalg.matrix_rank(steps[0], rtol=1e-4) == 7
 
 
 @pytest.mark.parametrize("decoupling", [None, SpaceDecoupling()])
@@ -297,9 +298,13 @@ def test_a_users_parameters_train_are_routed_by_task_and_are_stored(kind, decoup
         torch.manual_seed(0)
         extensions = [Shift(layer="features.0")]
         options = {"extensions": extensions, "decoupling": decoupling, "train_epochs": 5}
-        return build(kind, MTSimpleMLP(256, 32), **options)
+        return build(kind, MTSimpleMLP(256, 32), criterion=criterion, **options)
 
-    strategy, resumed = make(), make()
+    def criterion(output, y):
+        outputs.append(output.detach())
+        return nn.functional.cross_entropy(output, y)
+
+    strategy, resumed, outputs = make(), make(), []
     strategy.train(benchmark.train_stream)
     save_checkpoint(strategy, tmp_path / "strategy.pt")
     load_checkpoint(resumed, tmp_path / "strategy.pt", benchmark.train_stream)
@@ -312,8 +317,7 @@ def test_a_users_parameters_train_are_routed_by_task_and_are_stored(kind, decoup
         expected = strategy.projector.export(task).eval()(x, labels)
         plain = strategy.model.eval()(x, labels)
         resumed.eval_mb_size = len(x)
-        outputs = []
-        resumed._criterion = lambda output, _, seen=outputs: seen.append(output) or output.sum()
+        outputs.clear()
         resumed.eval(experience)
         torch.testing.assert_close(outputs, [expected], atol=1e-5, rtol=0)
         assert (plain - expected).abs().max() > 1e-3
@@ -443,8 +447,9 @@ def test_every_hook_gets_the_strategys_criterion_and_task_labels():
             seen["loss"] = task.loss(next(iter(task.batches))).item()
             return {}
 
-    strategy = build(GPM, MTSimpleMLP(256, 32), extensions=[Spy])
-    strategy._criterion = lambda output, y: 0 * output.sum() + 7
+    strategy = build(
+        GPM, MTSimpleMLP(256, 32), extensions=[Spy], criterion=lambda x, y: 0 * x.sum() + 7
+    )
     strategy.train(permuted_digits(2, validation=0.99).train_stream)
     assert seen == {"labels": [1], "loss": 7}
 

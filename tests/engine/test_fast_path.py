@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from avalanche_sd import Projector, SpaceDecoupling
-from avalanche_sd.engine.enforcement.input_side import InputSide
 from tests.support.algebra import onto, seeds
+from tests.support.costs import watching_the_fast_path
 from tests.support.training import relative_change
 
 
@@ -32,9 +32,7 @@ def one_step(loss_of, *, bias=False, slack=0.3, rows=3, rank=12, device="cpu", d
 
     projector.remember([old])
     projector.attach(optimizer)
-    taken, finish = [], InputSide.finish
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(InputSide, "finish", lambda *args: taken.append(finish(*args)) or taken[-1])
+    with watching_the_fast_path() as taken:
         projector.step(optimizer, loss_of(layer, inputs.clone()))
 
     protected = onto(nn.functional.pad(old.double(), (0, int(bias)), value=1).T)

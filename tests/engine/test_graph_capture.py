@@ -9,7 +9,7 @@ from avalanche.training import Naive
 from torch import nn
 from torch.optim import SGD, Adam
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from avalanche_sd import ProjectionPlugin, Projector, SpaceDecoupling
 from avalanche_sd.experiments.checking.step_time import random_stream
@@ -42,7 +42,7 @@ class Graph(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         if func.namespace == "aten" and not func.is_view:
             # `data` keeps the memory that a tensor has now, whatever it is later made to point to.
-            pinned = torch.utils._pytree.tree_map_only(
+            pinned = tree_map_only(
                 torch.Tensor, lambda tensor: tensor.data, (args, kwargs or {}, result)
             )
             self.calls.append((func, *pinned))

@@ -8,8 +8,8 @@ from torch.optim import SGD
 
 from avalanche_sd import InputError, Projector, SpaceDecoupling
 from avalanche_sd.methods import METHODS
-from avalanche_sd.utils.nested import tensors_in
 from tests.support.algebra import decaying_rows
+from tests.support.costs import bytes_held_by
 from tests.support.training import (
     assert_equal_weights,
     random_task,
@@ -86,7 +86,8 @@ def test_a_loaded_state_grows_bit_for_bit_as_the_original_does(method):
         loaded.load_state_dict(through_a_file(original.state_dict()))
         for projector in (original, loaded):
             projector.remember([tasks[1] + 0.01 * tasks[1].roll(1, 1)])
-        memories = tensors_in(original._core.protection.state.layers)
-        assert all(each.untyped_storage().nbytes() == each.nbytes for each in memories)
+        reloaded = Projector(layer, method, decoupling=SpaceDecoupling())
+        reloaded.load_state_dict(original.state_dict())
+        assert bytes_held_by(original) == bytes_held_by(reloaded)
         states = (projector.state_dict()["layers"] for projector in (original, loaded))
         torch.testing.assert_close(*states, atol=0, rtol=0)

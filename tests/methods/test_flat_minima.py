@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from avalanche.benchmarks import nc_benchmark
 from avalanche.core import SupervisedPlugin
 from avalanche.models import MTSimpleMLP
 from avalanche.training import ICaRLLossPlugin, Replay
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.func import functional_call, grad
 from torch.nn.functional import cross_entropy
+from torch.utils.data import TensorDataset
 
 from avalanche_sd import (
     GPM,
@@ -24,7 +26,7 @@ from avalanche_sd import (
 )
 from avalanche_sd.models import MLP
 from avalanche_sd.streams import permuted_digits
-from tests.support.algebra import removed_by, seeds
+from tests.support.algebra import randn, seeds
 from tests.support.training import (
     EXACT,
     assert_equal_weights,
@@ -34,6 +36,7 @@ from tests.support.training import (
     random_task,
     relative_change,
     small_mlp,
+    step_for,
     weights,
 )
 
@@ -89,8 +92,9 @@ def test_a_step_is_the_projected_gradient_at_the_perturbed_point(
     torch.manual_seed(seed)
     settings = FlatMinima(radius=radius, mixup_weight=weight, mixup_radius=mixup_radius)
     model, (x, y) = small_mlp(bias=False).double(), random_task()
+    plain, old = Projector(copy.deepcopy(model), method, decoupling=decoupling), randn(6, 24)
     projector, optimizer = attached(model, method, settings, decoupling=decoupling)
-    projector.remember([torch.randn(6, 24).double()])
+    plain.remember([old]), projector.remember([old])
     before = weights(model)
 
     torch.manual_seed(seed)
@@ -98,10 +102,10 @@ def test_a_step_is_the_projected_gradient_at_the_perturbed_point(
     torch.manual_seed(seed)
     take_step(projector, optimizer, x.double(), y)
 
-    for layer, (constraint,) in projector._core.protection.constraints.items():
-        gradient = gradients[f"{layer}.weight"]
-        expected = before[f"{layer}.weight"] - 0.1 * (gradient - gradient @ removed_by(constraint))
-        torch.testing.assert_close(weights(model)[f"{layer}.weight"], expected, atol=1e-12, rtol=0)
+    steps = step_for(plain, gradients)
+    expected = {name: before[name] - 0.1 * steps[name] for name in before}
+    torch.testing.assert_close(weights(model), expected, atol=1e-12, rtol=0)
+    assert relative_change(steps["0.weight"], gradients["0.weight"]) > 0.01
 
 
 @pytest.mark.parametrize("decoupling", [None, SpaceDecoupling(stability_zeta=0, plasticity_zeta=0)])
@@ -136,22 +140,24 @@ def test_avalanche_takes_the_same_steps_as_the_plain_loop():
     assert relative_change(model.fc1.weight, plain.fc1.weight.detach()) > 1e-3
 
 
-def test_examples_are_mixed_only_within_their_task(monkeypatch):
-    seen, mixup_loss = [], FlatMinima._mixup_loss
+@pytest.mark.parametrize(("method", "tasks_at_once"), [("gpm", 3), ("trgp", 1)])
+def test_examples_are_mixed_only_within_their_task(method, tasks_at_once):
+    """Each example is an axis of its own, so a mixture shows what it is made of."""
+    labels, seen = torch.arange(24) % 3, []
+    data = TensorDataset(torch.eye(24), labels)
+    data.targets = labels.tolist()
+    stream = nc_benchmark(data, data, 3, task_labels=True, shuffle=False).train_stream
+    model = MTSimpleMLP(24, 32)
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
+    plugin = ProjectionPlugin(method, extensions=["flat-minima"])
+    build(Replay, model, mem_size=16, plugins=[plugin]).train(stream)
 
-    def spy(self, step, mixup):
-        seen.append((step.batch[-1], mixup.partners))
-        return mixup_loss(self, step, mixup)
-
-    monkeypatch.setattr(FlatMinima, "_mixup_loss", spy)
-    plugin = ProjectionPlugin("trgp", extensions=["flat-minima"])
-    strategy = build(Replay, MTSimpleMLP(256, 32), mem_size=40, plugins=[plugin])
-    strategy.train(permuted_digits(3, validation=0.9).train_stream)
-    assert max(len(labels.unique()) for labels, _ in seen) == 3
-    for labels, partners in seen:
-        assert torch.equal(labels[partners], labels)
-        assert sorted(partners.tolist()) == list(range(len(labels)))
-    assert (seen[-1][1] != torch.arange(len(seen[-1][1]))).any()
+    mixed = [(x > 0, tasks) for x, tasks in seen if (x > 0).sum() > len(x)]
+    assert set(torch.cat([tasks for _, tasks in mixed]).tolist()) == {0, 1, 2}
+    assert max(len(tasks.unique()) for _, tasks in mixed) == tasks_at_once
+    for parts, tasks in mixed:
+        rows, examples = parts.nonzero().T
+        assert torch.equal(labels[examples], tasks[rows])
 
 
 def test_running_statistics_see_each_batch_once():
@@ -232,7 +238,6 @@ def test_tokens_cannot_be_mixed_but_the_weights_can_be_perturbed():
 
 def test_a_criterion_whose_state_belongs_to_one_call_is_refused():
     model, loss = MLP(256), ICaRLLossPlugin()
-    strategy = build(GPM, model, extensions=[FlatMinima()], plugins=[loss])
-    strategy._criterion = loss
+    strategy = build(GPM, model, extensions=[FlatMinima()], plugins=[loss], criterion=loss)
     with pytest.raises(InputError, match="ICaRLLossPlugin is a plugin"):
         strategy.train(permuted_digits(1).train_stream)

@@ -14,6 +14,7 @@ from avalanche_sd.methods import Covariance, GPMMethod, Position
 from tests.support import ROOT
 from tests.support.algebra import assert_same_space, decaying_rows, onto, randn, removed_by, seeds
 from tests.support.runs import QUICK, results_in
+from tests.support.training import step_for
 
 FILE = ROOT / "examples/gpm_sd_lab.py"
 LabGPMSD = runpy.run_path(str(FILE))["LabGPMSD"]
@@ -84,7 +85,9 @@ def test_a_plain_layer_keeps_gpm():
     for rows in related_tasks():
         lab.remember([rows]), gpm.remember([rows])
     assert torch.equal(lab.basis("0"), gpm.basis("0"))
-    assert [lab._core.protection.constraints[name][0].is_hard for name in "01"] == [True, False]
+    steps = step_for(lab, {name: torch.ones_like(each) for name, each in model.named_parameters()})
+    leaks = [(steps[f"{name}.weight"] @ lab.basis(name)).norm() for name in "01"]
+    assert leaks[0] < 1e-10 < 1e-7 < leaks[1]
     with pytest.raises(InputError, match="no layer is named 'conv1'"):
         Projector(model, LabGPMSD(plain=["conv1"]))
 

@@ -15,7 +15,6 @@ from avalanche_sd.experiments.config import documents, yaml_text
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.reports.figures import figures_of
 from avalanche_sd.experiments.reports.groups import benchmarks_in
-from avalanche_sd.experiments.running.launch import _default_folder
 from avalanche_sd.methods import METHODS
 from tests.support import ROOT
 from tests.support.runs import QUICK, curves_in, results_in
@@ -106,7 +105,13 @@ def test_a_released_config_that_does_not_name_the_tolerance_keeps_it(decoupling)
     assert released == pinned == Config(**released.model_dump(mode="json"))
     assert new.method.decoupling.min_cosine is None
     assert new == Config(**new.model_dump(mode="json"))
-    assert _default_folder("mine", new) != _default_folder("mine", released)
+
+
+@pytest.mark.usefixtures("empty_folder")
+def test_the_two_tolerances_get_two_folders():
+    words = ["run", "digits/gpm-sd", *QUICK, "benchmark.first_tasks=1"]
+    assert main(words) == main([*words, "method.decoupling.min_cosine=0.999"]) == 0
+    assert len(list(Path("runs").rglob("results.json"))) == 2
 
 
 @pytest.mark.usefixtures("empty_folder")

@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 from avalanche_sd import TRGP, InputError, NumericalError, Projector, SpaceDecoupling, TRGPPlugin
-from avalanche_sd.engine.enforcement.input_side import InputSide
 from avalanche_sd.engine.method import Position
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.methods import TRGPMethod
@@ -287,15 +286,18 @@ def test_activation_checkpointing_gives_the_same_training(digits, reentrant):
     torch.testing.assert_close(*results)
 
 
-def test_scaled_layers_keep_the_fast_path(digits, fast_steps, monkeypatch):
+def test_scaled_layers_keep_the_fast_path(digits, fast_steps):
     results = []
     for fast in (True, False):
         torch.manual_seed(0)
-        if not fast:
-            assert any(fast_steps)
-            monkeypatch.setattr(InputSide, "suits", lambda _: False)
-        strategy = build(TRGP, MLP(256), trust=0.0, train_mb_size=8, decoupling=SpaceDecoupling())
+        fast_steps.clear()
+        model = MLP(256)
+        if not fast:  # a hook expects the raw gradient
+            for parameter in model.parameters():
+                parameter.register_hook(lambda gradient: gradient)
+        strategy = build(TRGP, model, trust=0.0, train_mb_size=8, decoupling=SpaceDecoupling())
         strategy.train(digits.train_stream[:2])
+        assert any(fast_steps) == fast
         results.append(weights(strategy.projector.export(1)))
     torch.testing.assert_close(*results)
 

@@ -279,9 +279,9 @@ def test_a_checkpoint_holds_the_scale_and_the_precision(tmp_path):
     stream, start = tasks(), nn.Sequential(nn.Linear(24, 48), nn.Linear(48, 4))
 
     def strategy(dtype=torch.float16):
-        made = build(GPMSD, copy.deepcopy(start), plugins=[MixedPrecision(dtype)], train_epochs=6)
-        made._criterion = nn.CrossEntropyLoss(reduction="sum")  # its first steps overflow
-        return made
+        summed = nn.CrossEntropyLoss(reduction="sum")  # its first steps overflow
+        options = {"plugins": [MixedPrecision(dtype)], "criterion": summed}
+        return build(GPMSD, copy.deepcopy(start), train_epochs=6, **options)
 
     whole, resumed = strategy(), strategy()
     whole.train(stream[0])

@@ -178,8 +178,9 @@ def test_regression_is_validated_by_its_loss(shape):
         nn.Sequential(nn.Linear(20, 3)) if shape else nn.Sequential(nn.Linear(20, 1), nn.Flatten(0))
     )
     plugins = [TrainingProtocol(benchmark.valid_stream, keep="best")]
-    strategy = build(Naive, model, plugins=plugins, evaluator=EvaluationPlugin())
-    strategy._criterion = nn.MSELoss()
+    strategy = build(
+        Naive, model, plugins=plugins, evaluator=EvaluationPlugin(), criterion=nn.MSELoss()
+    )
     metrics = strategy.train(benchmark.train_stream)
     assert metrics["validation/loss"] == pytest.approx(
         (model(inputs) - targets).square().mean().item()

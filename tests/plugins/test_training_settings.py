@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -107,13 +108,17 @@ def test_the_step_that_is_taken_has_the_clipped_length(method, decoupled, moment
         optimizer.param_groups[0]["lr"] = 100.0
         strategy.plugins.insert(0, TrainingProtocol(clip=clip))
 
-        def note(**_):
-            values.append(parameters_to_vector(model.parameters()).detach().double())
+        class FirstStep(SupervisedPlugin):
+            def before_update(self, strategy, **_):
+                values.append(parameters_to_vector(model.parameters()).detach().double())
 
-        strategy.train_epochs = 1
-        strategy._after_training_exp = lambda **_: None  # these weights are not worth remembering
-        strategy._before_update = strategy._after_update = note
-        strategy.train(stream[1])
+            def after_update(self, strategy, **_):
+                self.before_update(strategy)
+                raise StopIteration  # these weights are not worth remembering
+
+        strategy.plugins.append(FirstStep())
+        with pytest.raises(StopIteration):
+            strategy.train(stream[1])
         return (values[1] - values[0]) / 100
 
     clipped, free = first_step(0.01), first_step(None)

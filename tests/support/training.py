@@ -67,6 +67,17 @@ def train(model, optimizer, task, steps=30, through=None):
             through.step(optimizer, loss_on(model, task))
 
 
+def step_for(projector, gradients):
+    """What a step of SGD with a rate of 1 subtracts from each parameter, given its gradient."""
+    model, before = projector.model, weights(projector.model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    projector.attach(optimizer)
+    for name, gradient in gradients.items():
+        model.get_parameter(name).grad = gradient.clone()
+    optimizer.step()
+    return {name: before[name] - model.get_parameter(name).detach() for name in gradients}
+
+
 def learn(projector, optimizer, loaders, first=0, epochs=1):
     """The manual's plain loop, with all the calls that any method needs."""
     projector.attach(optimizer)
@@ -104,9 +115,9 @@ def strategy_named(method):
 
 def build(kind, model, optimizer=None, **options):
     """An Avalanche strategy that prints nothing."""
-    options = {"train_mb_size": 32, "evaluator": None} | options
+    options = {"train_mb_size": 32, "evaluator": None, "criterion": nn.CrossEntropyLoss()} | options
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1)
-    return kind(model=model, optimizer=optimizer, criterion=nn.CrossEntropyLoss(), **options)
+    return kind(model=model, optimizer=optimizer, **options)
 
 
 def assert_no_leak(projector, before):
