@@ -38,6 +38,11 @@ def _no_downloads(monkeypatch):
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))  # an import path adds its folder
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # a test edits files within a second
+    yield
+    from tests.support.own_parts import forget_modules_in
+
+    forget_modules_in(tmp_path)
 
 
 @pytest.fixture(params=["cpu", "cuda"])

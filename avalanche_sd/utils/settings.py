@@ -4,6 +4,7 @@ import inspect
 import reprlib
 from collections.abc import Iterator
 from difflib import get_close_matches
+from itertools import islice
 from typing import Annotated, Any, ClassVar, NamedTuple, get_args
 
 from pydantic import (
@@ -18,11 +19,21 @@ from pydantic import (
 
 from avalanche_sd.errors import InputError, nearest, suggest
 
+_MOST_PROBLEMS = 20
+
 
 def _refuse_booleans(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
+
+
+def _as_patterns(value: Any) -> Any:
+    """Read one pattern as a list of one, and an integer as the name of a layer in a Sequential."""
+    patterns = [value] if isinstance(value, str | int) else value
+    if not isinstance(patterns, list | tuple):
+        return value
+    return [str(each) if type(each) is int else each for each in patterns]
 
 
 Real = Annotated[float, BeforeValidator(_refuse_booleans), Field(allow_inf_nan=False)]
@@ -33,7 +44,7 @@ NonNegative = Annotated[Real, Field(ge=0)]
 Positive = Annotated[Real, Field(gt=0)]
 Share = Annotated[Real, Field(gt=0, le=1)]
 #: One name or wildcard pattern, or several.
-Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Patterns = Annotated[tuple[str, ...], BeforeValidator(_as_patterns)]
 
 
 class Problem(NamedTuple):
@@ -42,7 +53,7 @@ class Problem(NamedTuple):
 
 
 class SettingsError(InputError):
-    """All that is wrong with some settings, a line for each key."""
+    """Some settings are invalid. The message has a line for each key."""
 
     def __init__(self, problems: list[Problem]) -> None:
         super().__init__(problems)
@@ -66,7 +77,9 @@ class Settings(BaseModel):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            raise SettingsError(list(_problems(type(self), error))) from None
+            raise SettingsError(
+                list(islice(_problems(type(self), error), _MOST_PROBLEMS))
+            ) from None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -1,4 +1,8 @@
-"""The text of a user's file with a model, a benchmark and a plugin."""
+"""The text of a user's file with a model, a benchmark and a plugin, and ways to edit it."""
+
+import importlib
+import sys
+from pathlib import Path
 
 SOURCE = """
 import torch
@@ -36,3 +40,21 @@ class Shrink(SupervisedPlugin):
         for parameter in strategy.model.parameters():
             parameter.data.mul_(self.factor)
 """
+
+
+def forget_modules_in(folder):
+    """Make the next command import these files again, as a new process would."""
+    prefix = f"{Path(folder).resolve()}/"
+    for name, module in list(sys.modules.items()):
+        attributes = getattr(module, "__dict__", {})
+        # A package without __init__.py has only a search path.
+        places = [attributes.get("__file__"), attributes.get("__path__")]
+        if prefix in str(places):
+            del sys.modules[name]
+    importlib.invalidate_caches()
+
+
+def edit(file, text):
+    """Change a file of the working folder between two commands."""
+    Path(file).write_text(text)
+    forget_modules_in(Path.cwd())

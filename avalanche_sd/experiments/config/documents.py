@@ -3,46 +3,59 @@
 import reprlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from avalanche_sd.errors import InputError
-from avalanche_sd.experiments.config import yaml_text
+from avalanche_sd.experiments.config import presets, yaml_text
 from avalanche_sd.experiments.config.merging import Document, merge, nest
-from avalanche_sd.experiments.config.presets import derived_document, find_config
-from avalanche_sd.utils.text import byte_size, decode_text
+from avalanche_sd.utils.text import decode_text
 
-#: The size limit of a config file. A larger file was probably passed by mistake.
-MOST_BYTES = 256_000
+#: A file counts as at least this large, which limits how many a config can extend.
+_LEAST_BYTES = 500
+
+
+class Source(NamedTuple):
+    """A config file merged with all that it extends, and where its settings come from."""
+
+    document: Document
+    #: The keys that the user's files set, down to the second level, such as ``train.lr``.
+    written: frozenset[str] = frozenset()
+    #: The benchmark of the last preset that it extends, or "" if there is none.
+    benchmark: str = ""
 
 
 def load(name: str, overrides: Iterable[str] = ()) -> Document:
     """Return the preset or file ``name``, merged with what it extends and with the overrides."""
-    with yaml_text.refusing_deep_nesting(name):
-        document = _resolve(find_config(name, Path()), ())
+    document = trace(name).document
     # These two decide which other keys there are, so they apply first, wherever they stand.
     order = {"method.name": 0, "method.extensions": 1}
-    for key, value in sorted(
-        map(parse_override, overrides), key=lambda pair: order.get(pair[0], 2)
-    ):
+    settings = sorted(map(parse_override, overrides), key=lambda pair: order.get(pair[0], 2))
+    for key, value in settings:
         document = merge(document, nest(key, value))
     return document
 
 
-def read(path: Path) -> Document:
+def trace(name: str) -> Source:
+    """Load the preset or file ``name``, and tell the user's own settings from inherited ones."""
+    return _resolve(presets.find_config(name, Path()), (), yaml_text.Budget())
+
+
+def read(path: Path, budget: yaml_text.Budget | None = None) -> Document:
     """Return the keys and values of one YAML file, without following its ``extends``."""
     try:
         with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
+            content = file.read(yaml_text.MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(content) > MOST_BYTES:
-        raise InputError(f"{path} is larger than {byte_size(MOST_BYTES)}. Is it a config?")
-    parts = [part for part in yaml_text.parse(decode_text(content), str(path)) if part is not None]
-    if len(parts) != 1 or not isinstance(parts[0], dict):
-        raise InputError(
-            f"{path} should hold one set of keys and values, such as 'extends: digits/gpm'."
-        )
-    return parts[0]
+    budget = budget or yaml_text.Budget()
+    budget.spend(max(len(content), _LEAST_BYTES), str(path))
+    parts = yaml_text.parse(decode_text(content), str(path), budget=budget)
+    match [part for part in parts if part is not None]:
+        case [dict() as document]:
+            return document
+    raise InputError(
+        f"{path} should hold one set of keys and values, such as 'extends: digits/gpm'."
+    )
 
 
 def flatten(document: Document) -> dict[str, Any]:
@@ -56,31 +69,38 @@ def flatten(document: Document) -> dict[str, Any]:
     return flat
 
 
-def _resolve(path: Path, children: tuple[Path, ...]) -> Document:
-    """Return the config at ``path`` merged with its parents. ``children`` are what extends it."""
-    if path.resolve() in children:
-        raise InputError(f"{path} extends itself, directly or not. Break the loop.")
-    own = derived_document(path) or read(path)
-    parents = own.pop("extends", None) or []
-    document: Document = {}
-    for parent in parents if isinstance(parents, list) else [parents]:
-        if isinstance(parent, dict | list):
-            raise InputError(f"{path}: extends should be a preset, a file, or a list of these.")
-        found = find_config(str(parent), path.parent)
-        document = merge(document, _resolve(found, (*children, path.resolve())))
-    return merge(document, own)
-
-
 def parse_override(text: str, many: bool = False) -> tuple[str, Any]:
     """Return the key and the value of ``key=value``.
 
     With ``many``, the text is ``key=first,second``, and the value is the list of these.
     """
     key, equals, value = text.partition("=")
-    names, origin = [name.strip() for name in key.split(".")], reprlib.repr(text)
+    names = tuple(name.strip() for name in key.split("."))
     if not equals or not all(names) or not value.strip():
         raise InputError(f"{text!r} should be key=value, such as train.lr=0.1.")
-    key = ".".join(names)
-    parsed = next(iter(yaml_text.parse(f"[{value}]" if many else value, origin)), None)
-    yaml_text.check_nesting(nest(key, parsed), origin)
-    return key, parsed
+    parts = yaml_text.parse(f"[{value}]" if many else value, reprlib.repr(text), names)
+    if not parts:
+        raise InputError(f"{reprlib.repr(text)} has no value. Put a value with # in quotes.")
+    return ".".join(names), parts[0]
+
+
+def _resolve(path: Path, children: tuple[Path, ...], budget: yaml_text.Budget) -> Source:
+    """Return the config at ``path`` merged with its parents. ``children`` are what extends it."""
+    if (place := path.resolve()) in children:
+        raise InputError(f"{path} extends itself, directly or not. Break the loop.")
+    own = presets.derived_document(path) or read(path, budget)
+    parents = own.pop("extends", None) or []
+    document, written, benchmark = Source({})
+    for parent in parents if isinstance(parents, list) else [parents]:
+        if isinstance(parent, dict | list):
+            raise InputError(f"{path}: extends should be a preset, a file, or a list of these.")
+        found = _resolve(presets.find_config(str(parent), path.parent), (*children, place), budget)
+        document = merge(document, found.document)
+        written, benchmark = written | found.written, found.benchmark or benchmark
+    if place.parent.parent == presets.ROOT:
+        benchmark = place.parent.name
+    else:
+        sections = {key: value for key, value in own.items() if isinstance(value, dict)}
+        written |= own.keys() - sections.keys()
+        written |= {f"{key}.{inner}" for key, section in sections.items() for inner in section}
+    return Source(merge(document, own), written, benchmark)

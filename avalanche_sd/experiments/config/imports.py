@@ -1,12 +1,13 @@
 """Users' own classes and functions, named as ``package.module:Name`` or ``file.py:Name``."""
 
 import hashlib
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 import re
 import sys
 from collections.abc import Mapping
+from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -14,11 +15,6 @@ from typing import Any
 
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config import source_files
-
-#: The folders that the user's code has been imported from, the latest last.
-_folders: list[Path] = []
-#: The digest of each of the user's files when it was last imported.
-_digests: dict[Path, str] = {}
 
 
 def is_import_path(name: object) -> bool:
@@ -96,55 +92,47 @@ def code_digest(key: str, path: str) -> str:
         module = _import_file(Path(module).expanduser().resolve()).__name__
     owners = [getattr(each, "__module__", "") for each in getattr(found, "__mro__", [found])]
     users = dict(_module_files())
-    return source_files.digest_of_modules([module, *(name for name in owners if name in users)])
+    names = (module, *(name for name in owners if name in users))
+    return _digest_as_imported(names, tuple(map(sys.modules.get, names)))
+
+
+@cache
+def _digest_as_imported(names: tuple[str, ...], _modules: tuple[ModuleType | None, ...]) -> str:
+    """Return the digest of the code that runs. A later edit counts once it has been imported."""
+    return source_files.digest_of_modules(names)
 
 
 def _import_file(file: Path) -> ModuleType:
-    """Import a file by its path, and again only if it or a local file that it imports changes."""
+    """Import a file by its path, unless it has been imported already."""
     if not file.is_file():
         raise ModuleNotFoundError(f"No module named {file.stem!r} in {file.parent}")
     _search_first(file.parent)
-    digests = {each: source_files.digest([each]) for each in source_files.local_files(file)}
-    is_edited = any(_digests.get(each, digest) != digest for each, digest in digests.items())
-    _digests.update(digests)
     for name, loaded in _module_files():
-        if loaded in digests and is_edited:
-            del sys.modules[name]
-        elif loaded == file:  # a second copy would have other classes than its importers see
+        if loaded == file:  # a second copy would have other classes than its importers see
             return sys.modules[name]
-
     name = file.stem
     if name in sys.modules or not name.isidentifier():
         name = f"user_file_{hashlib.sha256(bytes(file)).hexdigest()[:10]}"
-    sys.modules[name] = module = ModuleType(name)
-    module.__file__ = str(file)
-    try:
-        # Python's loader could use cached bytecode from before an edit in the same second.
-        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
-    except BaseException:
-        del sys.modules[name]
-        raise
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
 
 
 def _search_first(folder: Path) -> None:
-    """Make imports find this folder's modules, and not namesakes imported from another one."""
-    if _folders[-1:] == [folder] and str(folder) in sys.path:
+    """Make imports find this folder's modules, and not their namesakes in another folder."""
+    if sys.path[:1] == [str(folder)]:
         return
     # Otherwise a user's file with a name such as profile.py could be taken for a module it needs.
     importlib.import_module("avalanche")
+    sys.path.insert(0, str(folder))
     for name, file in _module_files():
-        top = name.partition(".")[0]
-        is_elsewhere = any(
-            other != folder and (file == other / f"{top}.py" or file.is_relative_to(other / top))
-            for other in _folders
-        )
-        is_here = (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file()
-        if is_elsewhere and is_here and top != "avalanche_sd":
+        own = folder / name.partition(".")[0]
+        is_here = own.with_suffix(".py").is_file() or (own / "__init__.py").is_file()
+        if is_here and file != own.with_suffix(".py") and not file.is_relative_to(own):
             del sys.modules[name]
-    _folders[:] = [*(other for other in _folders if other != folder), folder]
-    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
-    importlib.invalidate_caches()
 
 
 def _module_files() -> list[tuple[str, Path]]:
@@ -155,5 +143,6 @@ def _module_files() -> list[tuple[str, Path]]:
         (name, Path(file))
         for name, attributes in modules.items()
         if isinstance(file := attributes.get("__file__"), str) and name != "__main__"
+        if name.partition(".")[0] != "avalanche_sd"
         if "-packages" not in file and not source_files.is_installed(Path(file))
     ]

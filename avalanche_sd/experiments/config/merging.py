@@ -65,14 +65,12 @@ def extension_names(extensions: Any) -> list[str]:
 def _with_extension_settings(extensions: Any, settings: Document) -> list[Any]:
     """Apply keys of the form ``method.extensions.<name>.<key>``, adding the extension if needed."""
     sections = extension_sections(extensions)
+    places = {name: place for place, name in enumerate(extension_names(sections))}
     for name, own in settings.items():
-        names = extension_names(sections)
-        own = {} if own in (None, True) else own
-        if name not in names:
+        if (place := places.get(name, len(sections))) == len(sections):
             sections.append({"name": name})
-        place = [*names, name].index(name)
-        if own is False:
-            del sections[place]
-        else:
-            sections[place] = merge(sections[place], own) if isinstance(own, dict) else [own]
-    return sections
+        if isinstance(own, dict):
+            sections[place] = merge(sections[place], own)
+        elif own not in (None, True):  # false removes the extension; validation refuses the rest
+            sections[place] = own if own is False else [own]
+    return [each for each in sections if each is not False]

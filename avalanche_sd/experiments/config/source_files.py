@@ -29,11 +29,6 @@ class _WithoutDocstrings(ast.NodeTransformer):
         return None if isinstance(node.value, ast.Constant) else node
 
 
-def local_files(file: Path) -> list[Path]:
-    """Return a script, and all the user's files that it imports, directly or not."""
-    return _with_imports([(file, file.parent)])
-
-
 def is_installed(file: Path) -> bool:
     """Return whether a file belongs to Python or to an installed package."""
     in_packages = {"site-packages", "dist-packages"} & set(file.parts)

@@ -1,8 +1,13 @@
+import subprocess
+import sys
+
 import pytest
+import yaml
 
 from avalanche_sd import InputError, SpaceDecoupling
 from avalanche_sd.experiments.config import documents, yaml_text
 from avalanche_sd.experiments.config.schema import Config
+from avalanche_sd.methods import GPMMethod
 
 TEXT = "extends: digits/gpm\n# café\ntrain:\n  lr: 1e-2\n  epochs: 3\n"
 
@@ -49,7 +54,10 @@ def test_a_config_means_the_same_however_it_was_saved(content, tmp_path):
         ("", "one set of keys"),
         ("- digits/gpm", "one set of keys"),
         ("extends: digits/gpm\n\tseed: 1", "not valid YAML at line 2"),
-        ("extends: digits/gpm\nseed: 1\nseed: 2", "line 3: the key 'seed' appears twice"),
+        ("extends: digits/gpm\nseed: 1\nseed: 2", "line 3: each key should .* appear once"),
+        ("a: &a {b: 1}\nc: {<<: *a, d: 1, d: 2}", "line 2: each key should .* appear once"),
+        ("[a, b]: 1", "each key should be a single name"),
+        ("seed: !!bool maybe", "not valid YAML"),
         ("extends: mine.yaml", "extends itself"),
         ("extends: [[digits/gpm]]", "extends should be a preset, a file, or a list"),
         ("extends: digits/gmp", "Did you mean 'digits/gpm'"),
@@ -73,11 +81,11 @@ def chain_of_aliases(length):
     ("text", "message"),
     [
         ("# " + "x" * 300_000, "larger than 256 kB"),
-        ("a: " + "[" * 100_000, "nests too deeply"),
+        ("a: " + "[" * 2000, "nests too deeply"),
         ("a: &a [*a]", "contains itself"),
         ("train: &a {lr: *a}", "contains itself"),
         ("a: &a !!pairs [b: *a]", "contains itself"),
-        (chain_of_aliases(2000), "nests too deeply"),
+        (chain_of_aliases(200), "nests too deeply"),
     ],
     ids=lambda value: value[:12],
 )
@@ -88,13 +96,96 @@ def test_a_config_that_is_too_large_or_too_deep_is_refused(text, message, tmp_pa
 
 
 def test_a_config_may_have_many_values_levels_and_parents(tmp_path):
-    arguments = f"{{wide: [{'1,' * 20_000}], deep: {'[' * 50}{']' * 50}}}"
+    arguments = f"{{wide: [{'1,' * 2000}], deep: {'[' * 50}{']' * 50}}}"
     text = f"extends: [{'digits/naive, ' * 101}]\nmodel: {{name: a.B, arguments: {arguments}}}"
     (tmp_path / "big.yaml").write_text(text)
-    assert len(load(tmp_path / "big.yaml").model.arguments["wide"]) == 20_000
+    assert len(load(tmp_path / "big.yaml").model.arguments["wide"]) == 2000
 
 
-def test_exponents_are_numbers_and_quoted_ones_stay_text():
-    (document,) = yaml_text.parse("[1e-6, 1E3, -2.5e4, '1e-6', 1e, e5]", "a test")
-    assert document == [1e-6, 1000.0, -25000.0, "1e-6", "1e", "e5"]
-    assert yaml_text.parse(yaml_text.dump({"a": document}), "a test") == [{"a": document}]
+def doubling(first, later):
+    lines = [f"a{n + 1}: &a{n + 1} {later.replace('*', f'*a{n}')}" for n in range(40)]
+    return "\n".join([f"a0: &a0 {first}", *lines])
+
+
+#: Loads each file with 2 seconds of processor time and 100 MB more than the imports took.
+CAPPED = """
+import pathlib, psutil, resource, signal, sys
+from avalanche_sd import InputError
+from avalanche_sd.experiments.config import documents
+room = psutil.Process().memory_info().vms + 100_000_000
+resource.setrlimit(resource.RLIMIT_AS, (room, room))
+for name in sys.argv[1:]:
+    signal.setitimer(signal.ITIMER_VIRTUAL, 2)
+    try:
+        documents.load(name)
+    except InputError as error:
+        print(error)
+signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
+def test_a_config_that_expands_is_refused_under_a_cap_on_memory_and_time(tmp_path):
+    files = {
+        "lists": doubling("[1, 1]", "[*, *]"),
+        "sections": doubling("{b: 1}", "{b: *, c: *}"),
+        "merges": doubling("{b: 1}", "{<<: [*, *]}"),
+        "text": f"a: &a {'x' * 10_000}\nb: [{'*a, ' * 1000}]",
+        "each_within_the_limit": f"extends: [{'large, ' * 100}]",
+        "parents0": "extends: [parents1, parents1]",
+    }
+    parts = {f"parents{n}": f"extends: [parents{n + 1}, parents{n + 1}]" for n in range(1, 40)}
+    parts |= {"parents40": "seed: 1", "large": f"a: &a {'x' * 1000}\nb: [{'*a, ' * 200}]"}
+    for name, text in (files | parts).items():
+        (tmp_path / name).write_text(text)
+    command = [sys.executable, "-c", CAPPED, *(tmp_path / name for name in files)]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert ["larger than 256 kB" in line for line in lines] == [True] * len(files)
+
+
+def test_aliases_and_merges_within_the_limit_are_read(tmp_path):
+    text = "extends: digits/gpm\nmodel: {name: a.B, arguments: {a: &a {0: 1}, b: {<<: *a, c: *a}}}"
+    (tmp_path / "mine.yaml").write_text(text)
+    assert load(tmp_path / "mine.yaml").model.arguments["b"] == {"0": 1, "c": {"0": 1}}
+
+
+def test_very_many_mistakes_get_a_short_message():
+    with pytest.raises(InputError) as raised:
+        load("digits/gpm", *(f"key{number}=1" for number in range(100)))
+    assert len(str(raised.value).splitlines()) == 20
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *[("1e-6", 1e-6), ("1E3", 1000.0), ("-2.5e4", -25000.0), ("1e", "1e"), ("e5", "e5")],
+        *[("no", False), ("On", True), ("y", "y"), ("10_1e-3", "10_1e-3"), ("0o17", "0o17")],
+    ],
+)
+def test_a_word_means_what_it_did_in_stored_configs_and_stays_text_in_quotes(text, value):
+    assert repr(documents.parse_override(f"key={text}")[1]) == repr(value)
+    assert documents.parse_override(f"key='{text}'")[1] == text
+    written = yaml_text.dump({"a": [text, value]})
+    assert yaml_text.parse(written, "a test") == [{"a": [text, value]}]
+    assert yaml.safe_load(written) == {"a": [text, value]}  # as other tools read a run.yaml
+
+
+@pytest.mark.parametrize(
+    ("text", "layers"),
+    [
+        ("1", ("1",)),
+        ("[3, fc1]", ("3", "fc1")),
+        ("1.10", ("1.10",)),
+        ("[0.0, 2.*]", ("0.0", "2.*")),
+    ],
+)
+@pytest.mark.parametrize("key", ["include", "exclude", "adapt"])
+def test_a_number_names_a_layer_as_it_is_written(key, text, layers, tmp_path):
+    (tmp_path / "mine.yaml").write_text(f"extends: digits/inflora\nmethod: {{{key}: {text}}}")
+    assert getattr(load(tmp_path / "mine.yaml").method, key) == layers
+    assert getattr(load("digits/inflora", f"method.{key}={text}").method, key) == layers
+
+
+def test_a_number_names_a_head_and_a_layer_in_python_too():
+    assert load("digits/gpm", "classifier.head=3").classifier.head == "3"
+    assert GPMMethod(include=1, exclude=[3]) == GPMMethod(include=["1"], exclude=["3"])

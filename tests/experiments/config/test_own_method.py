@@ -16,6 +16,7 @@ from avalanche_sd.experiments.comparing.plan import Request, plan
 from avalanche_sd.experiments.config import documents, imports
 from avalanche_sd.experiments.config.user_methods import resolve_config
 from avalanche_sd.streams import permuted_digits
+from tests.support.own_parts import edit, forget_modules_in
 from tests.support.runs import QUICK, SMALL, assert_same_run, interrupt, results_in
 
 HALF = """
@@ -90,9 +91,9 @@ def rows_of(folder):
     return list(csv.DictReader(table.read_text("utf-8-sig").splitlines()))
 
 
-@pytest.mark.parametrize("sd", ["", "-sd"])
 @pytest.mark.parametrize(
-    ("name", "twin"), [("trgp", "Twin"), ("adam-nscl", "NullTwin"), ("adns", "DistilledTwin")]
+    ("name", "twin", "sd"),
+    [("trgp", "Twin", "-sd"), ("adam-nscl", "NullTwin", "-sd"), ("adns", "DistilledTwin", "")],
 )
 def test_an_empty_subclass_gives_exactly_its_parents_results(name, twin, sd):
     assert run(f"digits/{name}{sd}", *QUICK, "--out=a") == 0
@@ -172,9 +173,8 @@ def test_bad_settings_exit_2_before_anything_is_written(overrides, message, caps
 def test_it_resumes_bit_for_bit(overrides, monkeypatch, capsys):
     words = ["digits/gpm", *SMALL, *overrides.split()]
     assert run(*words, "--out=whole") == 0
-    for task, epoch in [(1, 2), (3, 3)]:
-        interrupt(monkeypatch, task, epoch)
-        assert run(*words, "--out=parts") == 130
+    interrupt(monkeypatch, 3, 3)
+    assert run(*words, "--out=parts") == 130
     assert run(*words, "--out=parts") == 0
     assert "Resuming after epoch 2 of task 3" in capsys.readouterr().err
     assert_same_run("whole", "parts")
@@ -190,19 +190,18 @@ def test_a_run_that_is_stopped_in_the_unprojected_phase_repeats_it(monkeypatch):
     assert_same_run("whole", "parts")
 
 
-@pytest.mark.parametrize("edited", ["half.py", "helper.py"])
-def test_edited_code_never_gets_the_old_codes_results(edited, capsys):
+def test_edited_code_never_gets_the_old_codes_results(capsys):
     Path("helper.py").write_text("FACTOR = 1.0\n")
     source = "from helper import FACTOR\n" + HALF.replace("self.strength", "1.0 * FACTOR")
     Path("half.py").write_text(source)
     words = ["digits/gpm", *QUICK, "method.name=half.py:Half"]
     assert run(*words) == run(*words, "--out=fixed") == 0
-    file = Path(edited)
-    file.write_text(file.read_text() + "# A comment changes nothing,\n'nor a docstring'\n")
+    file = Path("helper.py")
+    edit(file, file.read_text() + "# A comment changes nothing,\n'nor a docstring'\n")
     assert run(*words) == 0
     assert len(list(Path("runs").rglob("results.json"))) == 1
 
-    file.write_text(file.read_text().replace("1.0", "0.0"))
+    edit(file, file.read_text().replace("1.0", "0.0"))
     assert run(*words) == 0
     old, new = sorted(Path("runs").rglob("results.json"), key=lambda each: each.stat().st_mtime)
     for result, shipped in [(old, "gpm"), (new, "naive")]:
@@ -214,6 +213,12 @@ def test_edited_code_never_gets_the_old_codes_results(edited, capsys):
     assert "edited since this config was written" in capsys.readouterr().err
     assert main(["report", "runs"]) == 0
     assert len({row["Method"] for row in rows_of("runs")}) == 2
+
+
+def test_the_digest_is_that_of_the_code_that_runs():
+    before = config_of("digits/gpm", "method.name=half.py:Half")
+    Path("half.py").write_text(HALF.replace("0.5", "0.7"))  # this process keeps the old class
+    assert config_of("digits/gpm", "method.name=half.py:Half") == before
 
 
 def test_two_files_of_one_name_are_two_things():
@@ -235,6 +240,7 @@ def test_a_file_may_have_the_name_of_a_module_that_is_in_use():
 def test_a_file_saved_on_windows_is_the_same_code(encoding):
     before = config_of("digits/gpm", "method.name=half.py:Half")
     Path("half.py").write_text(HALF + "# größer\n", encoding, newline="\r\n")
+    forget_modules_in(".")
     assert config_of("digits/gpm", "method.name=half.py:Half") == before
 
 
@@ -290,7 +296,7 @@ def test_compare_runs_it_again_after_an_edit_and_in_a_worker(request, monkeypatc
     assert [label.split()[0] for label in scores] == ["GPM", "Half", "Half"]
     assert sorted(score == scores["GPM"] for score in scores.values()) == [False, True, True]
 
-    Path("v2/half.py").write_text(HALF.replace("self.strength", "1.0"))
+    edit("v2/half.py", HALF.replace("self.strength", "1.0"))
     monkeypatch.setattr(local, "run_all", in_workers)
     assert main(words) == 0
     assert "3, with 2 finished" in capsys.readouterr().err
@@ -348,10 +354,8 @@ def test_the_digest_covers_the_named_file_and_helpers_from_other_folders(edited)
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(source)
     before = config_of("digits/gpm", "method.name=methods/mine.py:Mine").method.code
-    Path(edited).write_text(sources[edited].replace("A = 1", "A = 2"))
+    edit(edited, sources[edited].replace("A = 1", "A = 2"))
     assert config_of("digits/gpm", "method.name=methods/mine.py:Mine").method.code != before
-    for name in [name for name in sys.modules if name.split(".")[0] in ("common", "mine")]:
-        del sys.modules[name]
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.reports.finding import find_runs
 from avalanche_sd.experiments.reports.groups import benchmarks_in
 from avalanche_sd.experiments.running.launch import _default_folder
+from tests.support.own_parts import edit
 from tests.support.runs import results_in
 
 pytestmark = pytest.mark.usefixtures("empty_folder", "blank_figures")
@@ -46,7 +47,7 @@ def test_edited_code_is_another_experiment(override, capsys):
     words = ["run", "digits/naive", override, *BRIEF]
     assert main(words) == main(words) == 0
     (first,) = Path("runs").rglob("results.json")
-    Path("own.py").write_text(SOURCE.replace("8", "16"))
+    edit("own.py", SOURCE.replace("8", "16"))
     assert main([*words, "seed=1"]) == main(words) == 0
     assert len(list(Path("runs").rglob("results.json"))) == 3
     assert main([*words, f"--out={first.parent}"]) == 2
