@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from torch.utils.hooks import RemovableHandle
 
 from avalanche_sd.engine.layers.norms import norm_tensors
-from avalanche_sd.errors import InputError, NumericalError
+from avalanche_sd.errors import InputError, NumericalError, remedy, setting
 from avalanche_sd.models.heads import head_prefixes
 from avalanche_sd.models.vit import PretrainedViT
 from avalanche_sd.plugins.clipping import clip_each_step
@@ -69,8 +69,12 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
         self._validation = validation
         if validation is None and self._schedule.needs_validation:
             raise InputError(
-                "schedule='plateau' and keep='best' need validation data. "
-                "Pass validation=benchmark.valid_stream."
+                f"{setting('train.schedule', 'plateau')} and {setting('train.keep', 'best')} need "
+                "validation data. "
+                + remedy(
+                    python="Pass validation=benchmark.valid_stream.",
+                    command="Give the benchmark a stream named 'valid', or change these keys.",
+                )
             )
         self._own_rates: list[float] = []
         self._clipping: RemovableHandle | None = None
@@ -79,7 +83,7 @@ class TrainingProtocol(SupervisedPlugin, supports_distributed=True):  # type: ig
         self._restore_optimizer(strategy)  # in case the last task ended in an error
         if self._schedule.warmup > strategy.train_epochs > 0:
             raise InputError(
-                f"warmup={self._schedule.warmup:g} is longer than a task's "
+                f"{setting('train.warmup', self._schedule.warmup)} is longer than a task's "
                 f"{strategy.train_epochs} epoch(s). Shorten it."
             )
         if self._schedule.later_lr:

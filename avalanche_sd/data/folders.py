@@ -11,8 +11,8 @@ from avalanche_sd.data.decoding import Labelled, Plan, assemble
 from avalanche_sd.data.files import list_files, open_files, read_files
 from avalanche_sd.data.image_file import as_shown
 from avalanche_sd.data.images import DataSet
-from avalanche_sd.data.locate import Location
-from avalanche_sd.errors import InputError, abridge
+from avalanche_sd.data.locate import Location, data_argument
+from avalanche_sd.errors import InputError, abridge, setting
 from avalanche_sd.utils.free_memory import free_memory
 from avalanche_sd.utils.text import byte_size
 
@@ -46,7 +46,7 @@ class ImageFolders:
     def find(cls, location: Location) -> "ImageFolders":
         if location is None:
             raise InputError(
-                f"Pass your images with --data, or as data=: a folder or archive with {_EXPECTED}."
+                f"Pass your images with {data_argument()}: a folder or archive with {_EXPECTED}."
             )
         if not (source := Path(location).expanduser()).exists():
             raise InputError(f"{source} does not exist. Pass a folder or archive with {_EXPECTED}.")
@@ -65,8 +65,8 @@ class ImageFolders:
         if need > free:
             raise InputError(
                 f"The {len(images):,} images in {self.source} need {byte_size(need)} of memory at "
-                f"{size} x {size}, but {byte_size(free)} is free. Lower size to "
-                f"{int(size * (free / need) ** 0.5)} or less, or use fewer images."
+                f"{size} x {size}, but {byte_size(free)} is free. Use fewer images, or lower "
+                f"{setting('benchmark.size')} to {int(size * (free / need) ** 0.5)} or less."
             )
         files = read_files(self.source, images)
         pictures = ((path, as_shown(content, self.source / path)) for path, content in files)

@@ -12,9 +12,13 @@ from pathlib import Path
 from avalanche_sd.data.cache import cache_folder
 from avalanche_sd.data.files import ARCHIVES, DAMAGE, entries
 from avalanche_sd.data.images import DataSet
-from avalanche_sd.errors import InputError
+from avalanche_sd.errors import InputError, remedy
 
 Location = str | os.PathLike[str] | None
+
+
+def data_argument() -> str:
+    return remedy(python="data=", command="--data")
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,7 @@ class Source:
     def _downloaded(self) -> Path:
         if self.download is None:
             raise InputError(
-                f"{self.title} has no public download. Pass your copy with --data, or as data=: "
+                f"{self.title} has no public download. Pass your copy with {data_argument()}: "
                 f"the folder or archive that holds {self.expected}."
             )
         cache = cache_folder()
@@ -83,6 +87,7 @@ class Source:
         except (*DAMAGE, HTTPException, RuntimeError) as error:
             raise InputError(
                 f"Could not download {self.title} into {cache}: {' '.join(str(error).split())}\n"
-                "Check the network, move any partial download away, or pass a copy with --data."
+                "Check the network, move any partial download away, or pass a copy with "
+                f"{data_argument()}."
             ) from error
         return cache

@@ -17,7 +17,7 @@ from avalanche_sd.engine.layers.norms import NORMS
 from avalanche_sd.engine.method import Memory, Method
 from avalanche_sd.engine.remember import task_capture
 from avalanche_sd.engine.state import State
-from avalanche_sd.errors import InputError, suggest
+from avalanche_sd.errors import InputError, setting, suggest
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.utils.distributed import Peers
@@ -197,5 +197,6 @@ def _refuse_regression(batch: Any) -> None:
     if is_real and ((targets < 0) | (targets > 1)).any():
         raise InputError(
             "The Fisher information is estimated for classifiers, but these targets are real "
-            "numbers. For weight merging, set coefficient='1/t'."
+            "numbers. For weight merging, set "
+            f"{setting('method.extensions.weight-merging.coefficient', '1/t')}."
         )

@@ -13,7 +13,7 @@ from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.engine.method import Method
 from avalanche_sd.engine.selection import exempt, included
 from avalanche_sd.engine.state import State
-from avalanche_sd.errors import abridge
+from avalanche_sd.errors import abridge, remedy
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.utils.module_tree import names_by_id, tensors_of
 from avalanche_sd.utils.nested import tensors_in
@@ -111,20 +111,21 @@ class Overview:
                 if given == treatment and (norms_too or name not in norms)
             ]
 
+        listed = remedy(python=" projector.report() lists all.", command="")
         held = [name for name in treated(FROZEN, norms_too=False) if tensors[name].requires_grad]
         left_out = self._left_out() if held else set()
         if held := [name for name in held if id(tensors[name]) not in left_out]:
             yield (
                 f"{abridge(held)} will not learn: remembered outputs depend on them, and they are "
                 "not projected, so they are frozen. Call requires_grad_(False) on them to "
-                "confirm that. projector.report() lists all."
+                f"confirm that.{listed}"
             )
         # Unprotected norm layers are no surprise where they are the method's default.
         holds_norms_by_default = type(self.method).model_fields["hold_norms"].default
         if unprotected := treated(UNPROTECTED, norms_too=holds_norms_by_default):
             yield (
                 f"{abridge(unprotected)} are not protected, as exclude or hold_norms asks, so "
-                "remembered outputs change when they do. projector.report() lists all."
+                f"remembered outputs change when they do.{listed}"
             )
         if full := [name or "the model" for name in self._full()]:
             yield (

@@ -7,7 +7,7 @@ treated as tasks, so they are collected until a task boundary or a number of exa
 import warnings
 from typing import Any
 
-from avalanche_sd.errors import ProjectionWarning
+from avalanche_sd.errors import ProjectionWarning, remedy
 from avalanche_sd.streams.scenario import is_online, whole_stream
 from avalanche_sd.utils.settings import Count, Settings
 
@@ -57,8 +57,9 @@ class Backlog:
             self._has_warned = True
             warnings.warn(
                 "This online stream hides its task boundaries, so the bases are rebuilt every "
-                f"{DEFAULT_INTERVAL} examples. Set rebuild_every, or split the stream with "
-                "access_task_boundaries=True.",
+                f"{DEFAULT_INTERVAL} examples. "
+                + remedy(python="Set rebuild_every, or split", command="Split")
+                + " the stream with access_task_boundaries=True.",
                 ProjectionWarning,
                 stacklevel=2,
             )

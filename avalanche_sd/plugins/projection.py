@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from avalanche_sd.engine.batches.runner import BatchRunner
 from avalanche_sd.engine.installed import Scope
-from avalanche_sd.errors import InputError, abridge
+from avalanche_sd.errors import InputError, abridge, remedy
 from avalanche_sd.methods.decoupling import SpaceDecoupling
 from avalanche_sd.methods.registry import ExtensionChoice, MethodChoice
 from avalanche_sd.plugins import task_routing
@@ -217,7 +217,8 @@ class ProjectionPlugin(SupervisedPlugin, supports_distributed=True):  # type: ig
             raise InputError(
                 f"{abridge(self._extensions.with_hook('end_task'))} acts at the end of each task, "
                 "so each experience must be one whole task. Use a stream that is not online and "
-                "has one task label in each experience, and leave out rebuild_every."
+                "has one task label in each experience"
+                + remedy(python=", and leave out rebuild_every.", command=".")
             )
 
     def _end_task(self, strategy: SupervisedTemplate, train: Callable[[], None]) -> None:

@@ -247,7 +247,7 @@ def test_a_failed_download_names_the_remedy(source, tmp_path, monkeypatch):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr("torchvision.datasets.utils.download_url", offline)
-    with pytest.raises(InputError, match=r"(?s)Could not download.*no route.*--data"):
+    with pytest.raises(InputError, match=r"(?s)Could not download.*no route.*data="):
         source.load(None)
 
 

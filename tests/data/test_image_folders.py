@@ -251,7 +251,9 @@ def test_data_too_large_for_a_jobs_memory_is_refused_before_it_is_decoded(
     monkeypatch.setattr(free_memory, "_GROUPS", groups)
     assert_usual(root)
     monkeypatch.setattr(folders, "as_shown", None)
-    with pytest.raises(InputError, match=r"24 images .* 15 kB is free\. Lower size to 8 or less"):
+    with pytest.raises(
+        InputError, match=r"24 images .* 15 kB is free\. .* lower size to 8 or less"
+    ):
         load(root, 9)
 
 

@@ -170,7 +170,7 @@ def test_a_faulty_copy_is_named(damage, message, mini):
 
 
 def test_without_a_path_it_asks_for_one():
-    with pytest.raises(InputError, match=r"no public download.*--data"):
+    with pytest.raises(InputError, match=r"no public download.*data="):
         split_miniimagenet()
 
 

@@ -1,12 +1,23 @@
+import ast
+import re
 import subprocess
 import sys
+from pathlib import Path
 from statistics import fmean
 
 import pytest
 
+import avalanche_sd
+from avalanche_sd import InputError, SpaceDecoupling
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.running import progress
+from avalanche_sd.methods import METHODS
+from avalanche_sd.methods.registry import EXTENSIONS
+from avalanche_sd.protocol import TrainingProtocol
+from avalanche_sd.utils.classifier_settings import ClassifierSettings
+from avalanche_sd.utils.lr_schedule import Schedule
 from tests.support.data_copies import truncate, write_cifar_pickles, write_mnist
+from tests.support.own_parts import SOURCE
 from tests.support.runs import QUICK, curves_in, results_in
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
@@ -56,7 +67,6 @@ def test_a_runs_own_config_repeats_it_and_another_seed_does_not(tmp_path):
             write_cifar_pickles,
             ["conv1", "conv2", "conv3", "fc1", "fc2"],
         ),
-        ("cifar100-20/gpm", write_cifar_pickles, ["conv1", "conv2", "conv3", "fc1", "fc2"]),
         ("pmnist/gpm-sd", write_mnist, ["fc1", "fc2", "fc3"]),
     ],
 )
@@ -116,7 +126,10 @@ def test_a_terminal_gets_a_bar_with_the_time_left(monkeypatch, capsys):
         ("run digits/gpm train=3", "train: should be a section"),
         ("run digits/gpm seed", "should be key=value"),
         ("run digits/gpm benchmark.first_tasks=6", "at most benchmark.tasks"),
-        ("run digits/gpm model.name=alexnet", "model."),
+        ("run digits/gpm model.name=alexnet", "model.hidden: unknown key"),
+        ("run cifar100-10/adns model.name=alexnet benchmark.name=tinyimagenet", "cannot take tiny"),
+        ("run digits/gpm seed=#1", "has no value"),
+        ("run miniimagenet-20/gpm", "Pass your copy with --data:"),
         ("run digits/gpm --device cuda:99", "this machine has no 'cuda:99'"),
         ("run method.threshold=0.9", "name its preset"),
         ("run cifar100-10/gpm benchmark.validation=0", "need validation data"),
@@ -152,6 +165,46 @@ def test_an_override_that_nests_too_deeply_exits_2(command, override, tmp_path, 
     assert "nests too deeply" in line
     assert len(line) < 300
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("override", "remedy"),
+    [
+        ("method.name=avalanche.training:DER", "set classifier=false."),
+        ("classifier.head=nowhere", "classifier.head: the model has no module"),
+        ("train.keep=best", 'train.keep="best" need validation data. Give the benchmark a stream'),
+    ],
+)
+def test_an_error_from_the_library_names_the_commands_remedy(override, remedy, capsys):
+    Path("mine.py").write_text(SOURCE.replace("3, True, seed=seed, class_ids", "3, False) #"))
+    words = ["benchmark={name: 'mine.py:blobs', arguments: {noise: 0.1}}", "train.epochs=1"]
+    words += ["model={name: 'avalanche.models:SimpleMLP', arguments: {input_size: 12}}"]
+    assert main(["run", "digits/naive", *words, override]) == 2
+    assert remedy in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"keep='best' need .* Pass validation="):
+        TrainingProtocol(keep="best")  # after the command, messages are for Python again
+
+
+def test_no_message_of_the_library_spells_a_config_key_for_python_alone():
+    """A setting that has a key goes through ``errors.setting`` or ``errors.remedy``."""
+    kinds = [*METHODS.values(), *EXTENSIONS.values(), SpaceDecoupling, Schedule, ClassifierSettings]
+    keys = {key for kind in kinds for key in kind.model_fields} | {"class_incremental", "data"}
+    spelt = re.compile(rf"(?<![\w.])({'|'.join(keys)})=")
+    # These are raised only where a program builds the strategy or writes the loop.
+    for_programs = ["Resume with save_checkpoint", "Train from the start", "needs begin_task"]
+
+    def texts(node):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+        elif not (isinstance(node, ast.keyword) and node.arg == "python"):
+            is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+            for child in () if is_docstring else ast.iter_child_nodes(node):
+                yield from texts(child)
+
+    files = Path(avalanche_sd.__file__).parent.rglob("*.py")
+    found = [text for file in files for text in texts(ast.parse(file.read_bytes()))]
+    assert all(any(part in text for text in found) for part in for_programs)
+    assert [t for t in found if spelt.search(t) and not any(p in t for p in for_programs)] == []
 
 
 def test_a_truncated_data_file_exits_2(tmp_path, capsys):

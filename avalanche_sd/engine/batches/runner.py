@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from avalanche_sd.engine.batches.tagged import copy_to
-from avalanche_sd.errors import InputError
+from avalanche_sd.errors import InputError, remedy
 from avalanche_sd.utils.eval_mode import training_branches
 from avalanche_sd.utils.module_tree import unwrapped
 from avalanche_sd.utils.nested import map_leaves, map_tensors, tensors_in
@@ -88,8 +88,8 @@ class BatchRunner:
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             raise InputError(
                 f"Cross-entropy cannot compare the model's output with the labels ({error}). The "
-                "labels must be a batch's second item, or its entry 'labels'. For another loss, "
-                "pass criterion=."
+                "labels must be a batch's second item, or its entry 'labels'."
+                + remedy(python=" For another loss, pass criterion=.", command="")
             ) from error
 
     def real_tokens(self, batch: Any) -> Tensor | None:
@@ -143,7 +143,7 @@ def logits_of(output: Any) -> Tensor:
     if logits is None:
         raise InputError(
             f"The model's output is needed here, but it is {type(output).__name__}. "
-            "Pass a forward that returns the logits."
+            "Have the forward pass return the logits."
         )
     return logits
 

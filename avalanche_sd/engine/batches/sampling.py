@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from avalanche_sd.engine.batches.runner import inputs_of, targets_of
-from avalanche_sd.errors import InputError
+from avalanche_sd.errors import InputError, setting
 from avalanche_sd.utils.nested import map_leaves, map_tensors, tensors_in
 
 
@@ -148,7 +148,8 @@ class _Rows(NamedTuple):
         if length is None:
             raise InputError(
                 f"Cannot count the examples in a batch of type {type(batch).__name__}. Pass "
-                "tensors with the examples along their first axis, or set samples=None."
+                "tensors with the examples along their first axis, or set "
+                f"{setting('method.samples', None)}."
             )
         tensors = []
 

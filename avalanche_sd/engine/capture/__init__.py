@@ -110,7 +110,7 @@ class _Recorder:
         if torch._C._functorch.is_functorch_wrapped_tensor(use.input):
             raise InputError(
                 f"Layer {use.layer.name!r} runs inside vmap or another torch.func transform, where "
-                "its inputs cannot be recorded. Pass a forward that runs the batch directly."
+                "its inputs cannot be recorded. Have the forward pass run the batch directly."
             )
         layer, input = use.layer, self._examples(use)
         if not input.numel():

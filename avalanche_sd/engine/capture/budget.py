@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import torch
 
-from avalanche_sd.errors import InputError
+from avalanche_sd.errors import InputError, setting
 from avalanche_sd.utils.free_memory import free_memory
 from avalanche_sd.utils.text import byte_size
 
@@ -45,13 +45,14 @@ class Budget:
         needs[torch.device("cpu")] = KEPT_COPIES * total + WORKING_COPIES * largest
         for place, need in needs.items():
             if need > self._free[place]:
+                fewer = "" if self._dense else f", or lower {setting('method.samples')}"
                 raise InputError(
                     f"The covariance of layer {layer!r}, with {size} inputs, takes "
                     f"{byte_size(groups * one)}, and up to {byte_size(8 * groups * size**2)} with "
                     f"more data. With the other layers and room to work, that needs "
                     f"{byte_size(need)} on {place}, where {byte_size(self._free[place])} are "
-                    "free. Freeze the layer with requires_grad_(False), leave it out of "
-                    f"include{'' if self._dense else ', or lower samples'}."
+                    "free. Freeze the layer by leaving it out of "
+                    f"{setting('method.include')}{fewer}."
                 )
 
 

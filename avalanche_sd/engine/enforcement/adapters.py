@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.engine.layers.adapters import adapters_in
-from avalanche_sd.errors import InputError
+from avalanche_sd.errors import InputError, setting
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.linalg import to_cpu_float64
 from avalanche_sd.utils.module_tree import modules_of, owner_of
@@ -43,7 +43,7 @@ class AdapterCheck:
                     f"active in {owner_of(owner_of(name))!r}, so that task is lost. Go back with "
                     f"model.set_adapter({adapter!r}), and call set_adapter with all adapters on "
                     "each LoraLayer of the model. To switch adapters by task instead, leave them "
-                    f"unprotected with exclude='*.{adapter}'."
+                    f"unprotected with {setting('method.exclude', f'*.{adapter}')}."
                 )
 
 

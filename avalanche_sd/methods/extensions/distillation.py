@@ -19,7 +19,7 @@ from avalanche_sd.engine.extension import Extension
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.engine.layers.adapters import adapters_in
 from avalanche_sd.engine.layers.norms import norm_tensors
-from avalanche_sd.errors import InputError, NumericalError
+from avalanche_sd.errors import InputError, NumericalError, setting
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.eval_mode import evaluating, swapped_values, training_branches
 from avalanche_sd.utils.module_tree import names_by_id, parameters_of, tensors_of
@@ -132,7 +132,10 @@ class _Teacher:
                             tensor.data.sub_(gradient, alpha=self._settings.head_lr)
                     torch.clear_autocast_cache()  # it holds casts of the head before this update
         if not all(tensor.isfinite().all() for tensor in head):
-            raise NumericalError("Fitting the new head diverged. Lower head_lr, or check the data.")
+            raise NumericalError(
+                f"Fitting the new head diverged. Lower {setting('method.head_lr')}, or check the "
+                "data."
+            )
 
 
 @torch.no_grad()

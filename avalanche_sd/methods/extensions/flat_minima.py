@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from avalanche_sd.errors import InputError
+from avalanche_sd.errors import InputError, setting
 from avalanche_sd.methods import Extension, Step
 
 
@@ -78,7 +78,8 @@ class FlatMinima(Extension):
         if not (isinstance(inputs, Tensor) and inputs.is_floating_point()):
             raise InputError(
                 "FlatMinima mixes examples, so it needs (x, y, ...) batches in which x is a "
-                "floating-point tensor. For other batches, set mixup_weight=0."
+                "floating-point tensor. For other batches, set "
+                f"{setting('method.extensions.flat-minima.mixup_weight', 0)}."
             )
         partners = torch.randperm(len(inputs), device=inputs.device)
         if step.task_labels is not None:  # another task's label would mean nothing to this head

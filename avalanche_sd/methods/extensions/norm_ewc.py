@@ -14,7 +14,7 @@ from avalanche_sd.engine.fisher import Fisher
 from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.engine.selection import excluded_names
 from avalanche_sd.engine.state import damaged
-from avalanche_sd.errors import InputError
+from avalanche_sd.errors import InputError, setting
 from avalanche_sd.maths.linalg import to_cpu_float64, upload
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.module_tree import modules_of, parameters_of, tensors_of
@@ -70,7 +70,8 @@ class NormEWC(Extension):
             if not logits_of(output).requires_grad:
                 raise InputError(
                     "The penalty on norm layers needs an output with gradients. Return the logits "
-                    "without no_grad, detach or inference_mode, or set norm_penalty=0."
+                    "without no_grad, detach or inference_mode, or set "
+                    f"{setting('method.norm_penalty', 0)}."
                 )
             fisher.observe(output)
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from avalanche_sd.errors import InputError
+from avalanche_sd.errors import InputError, setting
 from avalanche_sd.methods import Context, Extension, Task
 
 
@@ -45,7 +45,8 @@ class WeightMerging(Extension):
         if self.coefficient == "fisher" and context.tasks and not context.stored.get("precision"):
             raise InputError(
                 "WeightMerging needs the Fisher information of the earlier tasks, which this "
-                "state lacks. Use it from the first task on, or set coefficient='1/t'."
+                "state lacks. Use it from the first task on, or set "
+                f"{setting('method.extensions.weight-merging.coefficient', '1/t')}."
             )
 
     def report(self, context: Context) -> dict[str, Any]:

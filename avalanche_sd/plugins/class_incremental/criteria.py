@@ -8,10 +8,18 @@ from avalanche.training.losses import ICaRLLossPlugin
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
-from avalanche_sd.errors import InputError
+from avalanche_sd.errors import InputError, remedy
 
 #: The logit of a class that is ruled out, as in Avalanche's own heads. It keeps losses finite.
 MASKED = -1000.0
+
+
+def opt_out() -> str:
+    """Return the advice for training without the classifier, as the end of a sentence."""
+    return remedy(
+        python="train without the plugin: our strategies take class_incremental=False",
+        command="train without the classifier: set classifier=false",
+    )
 
 
 def smooths_labels(criterion: object) -> bool:
@@ -53,6 +61,5 @@ def check_criterion(strategy: SupervisedTemplate, classes: int) -> None:
     if is_sensitive:
         raise InputError(
             "ClassIncrementalPlugin masks the logits of other classes, but this loss reads their "
-            "values. Use nn.CrossEntropyLoss, which may smooth labels, or train without the "
-            "plugin: our strategies take class_incremental=False."
+            f"values. Use nn.CrossEntropyLoss, which may smooth labels, or {opt_out()}."
         )

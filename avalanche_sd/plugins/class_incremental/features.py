@@ -13,16 +13,12 @@ from torch import Tensor, nn
 
 from avalanche_sd.engine.batches.runner import targets_of
 from avalanche_sd.engine.batches.sampling import sample
-from avalanche_sd.errors import InputError, NumericalError, suggest
+from avalanche_sd.errors import InputError, NumericalError, remedy, setting, suggest
+from avalanche_sd.plugins.class_incremental.criteria import opt_out
 from avalanche_sd.plugins.strategy_access import StrategyRunner, indexed
 from avalanche_sd.utils.eval_mode import evaluating
 from avalanche_sd.utils.module_tree import modules_of
 
-REMEDY = (
-    "Name the module that turns features into logits with ClassIncrementalPlugin(head=...), or "
-    "pass class_incremental=False to our strategy or plugin. In a config, these are "
-    "classifier.head and classifier=false."
-)
 #: Features are handed on in chunks of about this many examples, which bounds their memory.
 CHUNK = 4096
 
@@ -33,10 +29,16 @@ class _Call(NamedTuple):
     logits: Any
 
 
+def head_remedy() -> str:
+    key = remedy(python="ClassIncrementalPlugin(head=...)", command="classifier.head")
+    return f"Name the module that turns features into logits with {key}, or {opt_out()}."
+
+
 def head_named(model: nn.Module, name: str) -> nn.Module:
     modules = modules_of(model)
     if name not in modules:
-        raise InputError(f"head: the model has no module named {name!r}. {suggest(name, modules)}")
+        key = setting("classifier.head")
+        raise InputError(f"{key}: the model has no module named {name!r}. {suggest(name, modules)}")
     return modules[name]
 
 
@@ -65,7 +67,7 @@ def labelled_features(
         if not calls or len(calls[-1].features) != len(targets):
             raise InputError(
                 f"Not every example passes through {name!r}, but a classifier without task labels "
-                f"needs one head for all tasks. {REMEDY}"
+                f"needs one head for all tasks. {head_remedy()}"
             )
         features.append(calls[-1].features)
         labels.append(targets)

@@ -13,7 +13,8 @@ from avalanche_sd.engine.batches.runner import logits_of, targets_of
 from avalanche_sd.errors import InputError
 from avalanche_sd.maths.class_statistics import LinearClassifier
 from avalanche_sd.maths.precision import exact_products
-from avalanche_sd.plugins.class_incremental.features import REMEDY, batches_of, head_named, run
+from avalanche_sd.plugins.class_incremental.criteria import opt_out
+from avalanche_sd.plugins.class_incremental.features import batches_of, head_named, head_remedy, run
 from avalanche_sd.plugins.class_incremental.head import Head
 from avalanche_sd.utils.module_tree import modules_of
 
@@ -32,11 +33,11 @@ def find_head(
     if not isinstance(targets, Tensor) or targets.ndim != 1 or targets.is_floating_point():
         raise InputError(
             "ClassIncrementalPlugin needs one class label for each example, as a batch's second "
-            "item. Return whole numbers there, or pass class_incremental=False to our strategies."
+            f"item. Return whole numbers there, or {opt_out()}."
         )
     calls, output = run(strategy, batch, candidates)
     if not calls or not all(isinstance(x, Tensor) and x.ndim == 2 for x in calls[-1][1:]):
-        raise InputError(f"The model has no head that takes one vector an example. {REMEDY}")
+        raise InputError(f"The model has no head that takes one vector an example. {head_remedy()}")
     # PEFT's wrapper around a saved module goes when adapters are unloaded, and the module stays.
     is_saved = len(calls) > 1 and calls[-2].name.startswith(f"{calls[-1].name}.modules_to_save.")
     name, features, own = calls[-2 if is_saved else -1]
@@ -52,7 +53,7 @@ def find_head(
     ):
         raise InputError(
             f"{name!r} cannot hold the classifier, which needs one linear or cosine layer whose "
-            f"weight has no other use. {REMEDY}"
+            f"weight has no other use. {head_remedy()}"
         )
     if logits.shape != own.shape or not (
         _decides_alone(strategy, batch, module, columns)
@@ -60,7 +61,7 @@ def find_head(
     ):
         raise InputError(
             f"The model does not predict by the output of {name!r} alone, as a linear or cosine "
-            f"layer in the order of the labels. {REMEDY}"
+            f"layer in the order of the labels. {head_remedy()}"
         )
     return name
 

@@ -11,7 +11,7 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
 from avalanche_sd.engine.core import Core
-from avalanche_sd.errors import InputError
+from avalanche_sd.errors import InputError, setting
 from avalanche_sd.maths.class_statistics import (
     ClassStatistics,
     drift_map,
@@ -366,7 +366,10 @@ def _projection_in(strategy: SupervisedTemplate) -> Any:
 def _imprint(layer: nn.Linear | None, before: Tensor, labels: Tensor, scale: float) -> None:
     """Point each class's row at its mean, so that a logit is about ``scale`` times a cosine."""
     if layer is None:
-        raise InputError("imprint_scale needs a head that is a plain linear layer. Leave it out.")
+        raise InputError(
+            f"{setting('classifier.imprint_scale')} needs a head that is a plain linear layer. "
+            "Leave it out."
+        )
     statistics = ClassStatistics.of(before, labels, with_scatter=False)
     length = float(before.double().norm(dim=1).mean()) or 1.0
     rows = statistics.labels.to(layer.weight.device)
