@@ -86,6 +86,11 @@ def load_checkpoint(strategy: SupervisedTemplate, path: Location, stream: Iterab
     if not Path(path).exists():
         return 0
     state = atomic_files.load(Path(path), FORMAT, "Load another copy, or choose another path.")
+    if not {"clock", "projector"} <= state.keys():
+        raise InputError(
+            f"{path} was not written by save_checkpoint. If it belongs to a run of the command "
+            "line, open its folder with load_run. A projector's state needs load_state_dict."
+        )
     plugin = plugin_of(strategy)
     try:
         done = state["clock"]["train_exp_counter"]

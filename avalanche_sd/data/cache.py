@@ -37,7 +37,7 @@ def cached(
     with suppress(*DAMAGE, KeyError, ValueError), np.load(file, allow_pickle=False) as stored:
         if stored["stamp"] == stamp:
             train, test = (Images(stored[f"{s}_x"], stored[f"{s}_y"]) for s in ("train", "test"))
-            return DataSet(train, test, str(stored["layout"]))
+            return DataSet(train, test, str(stored["layout"]), stored["names"].tolist())
     data = decode()
     if data is not None:
         _store(file, stamp, data)
@@ -52,6 +52,7 @@ def _store(file: Path, stamp: str, data: DataSet) -> None:
                 output,
                 stamp=stamp,
                 layout=data.layout,
+                names=np.array(data.names, str),
                 train_x=data.train.pixels,
                 train_y=data.train.labels,
                 test_x=data.test.pixels,

@@ -17,6 +17,17 @@ __all__ = ["CIFAR100", "CLASSES", "SHAPE"]
 
 SPLITS = ("train", "test")
 _LAYOUTS = {"": "pickles", ".bin": "binary", ".png": "png"}
+#: The classes in label order, for the layouts that store only numbers.
+_NAMES = """
+    apple aquarium_fish baby bear beaver bed bee beetle bicycle bottle bowl boy bridge bus butterfly
+    camel can castle caterpillar cattle chair chimpanzee clock cloud cockroach couch crab crocodile
+    cup dinosaur dolphin elephant flatfish forest fox girl hamster house kangaroo keyboard lamp
+    lawn_mower leopard lion lizard lobster man maple_tree motorcycle mountain mouse mushroom
+    oak_tree orange orchid otter palm_tree pear pickup_truck pine_tree plain plate poppy porcupine
+    possum rabbit raccoon ray road rocket rose sea seal shark shrew skunk skyscraper snail snake
+    spider squirrel streetcar sunflower sweet_pepper table tank telephone television tiger tractor
+    train trout tulip turtle wardrobe whale willow_tree wolf woman worm
+"""
 
 Contents = dict[PurePosixPath, bytes]
 
@@ -81,7 +92,7 @@ def _whole(where: Path, parts: list[Images], names: list[str], layout: str) -> D
     """Check the class sizes of the training and test splits, and combine them into a data set."""
     for split, images in zip(SPLITS, parts, strict=True):
         check_counts(where / split, images.labels, names)
-    return DataSet.of(parts[0], parts[1], layout)
+    return DataSet.of(parts[0], parts[1], layout, _NAMES.split() if names[0].isdecimal() else names)
 
 
 def _download(cache: Path) -> None:

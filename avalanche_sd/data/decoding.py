@@ -86,7 +86,7 @@ def assemble(plan: Plan, pictures: Pictures, names: Sequence[str], side: int) ->
     quiet = not sys.stderr.isatty()
     for path, image in tqdm(pictures, "Decoding images", len(rows), leave=False, disable=quiet):
         rows[path][:] = squashed(image, side)
-    return DataSet.of(splits[0], splits[1], plan.layout)
+    return DataSet.of(splits[0], splits[1], plan.layout, names)
 
 
 def _labels(labelled: Labelled, names: Sequence[str]) -> NDArray[np.int64]:

@@ -24,15 +24,20 @@ def as_stored(content: bytes, name: Path) -> Image.Image:
 def as_shown(content: bytes, name: Path) -> Image.Image:
     """Decode an image as a viewer would show it: upright, and on white where it is transparent."""
     with _opened(content, name) as image:
-        # Damaged EXIF data can raise nearly anything, but the pixels are still usable. Transposing
-        # in place keeps the rotation even if Pillow then fails to rewrite the other tags.
-        with suppress(Exception):
-            ImageOps.exif_transpose(image, in_place=True)
-        shown = _in_eight_bits(image, name)
-        if shown.mode in ("RGBA", "LA", "PA") or "transparency" in shown.info:
-            white = Image.new("RGBA", shown.size, "white")
-            shown = Image.alpha_composite(white, shown.convert("RGBA"))
-        return shown.convert("RGB")
+        return shown(image, name)
+
+
+def shown(image: Image.Image, name: Path) -> Image.Image:
+    """Return an open image as ``as_shown`` would decode it. It may be turned upright in place."""
+    # Damaged EXIF data can raise nearly anything, but the pixels are still usable. Transposing
+    # in place keeps the rotation even if Pillow then fails to rewrite the other tags.
+    with suppress(Exception):
+        ImageOps.exif_transpose(image, in_place=True)
+    image = _in_eight_bits(image, name)
+    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def squashed(image: Image.Image, side: int) -> NDArray[np.uint8]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,10 +31,12 @@ class DataSet:
     test: Images
     #: The name of the layout in which it was stored on disk, such as ``"parquet"``.
     layout: str
+    #: The name of each label's class, if the data has names.
+    names: Sequence[str] = ()
 
     @classmethod
-    def of(cls, train: Images, test: Images, layout: str) -> "DataSet":
-        return cls(train.sorted(), test.sorted(), layout)
+    def of(cls, train: Images, test: Images, layout: str, names: Sequence[str] = ()) -> "DataSet":
+        return cls(train.sorted(), test.sorted(), layout, names)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()

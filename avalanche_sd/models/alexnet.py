@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, max_pool2d, relu
 
+from avalanche_sd.errors import InputError
 from avalanche_sd.models.heads import TaskHeads
 from avalanche_sd.models.normalised import TaskNormNetwork
 from avalanche_sd.models.statistics import TaskNorm
@@ -14,23 +15,29 @@ _CLEAN_EXAMPLES = 8
 
 
 class AlexNet(TaskNormNetwork):
-    """The five-layer AlexNet for 3 x 32 x 32 images, with a head of ``classes`` for each task.
+    """The five-layer AlexNet for ``3 x size x size`` images, with a head for each task.
 
     Its BatchNorm is evaluated with each task's running statistics. With ``batch_statistics`` it
     uses each batch's own, as in the papers, and a prediction then depends on the rest of its batch.
     """
 
     def __init__(
-        self, tasks: int = 10, classes: int = 10, *, batch_statistics: bool = False
+        self, tasks: int = 10, classes: int = 10, *, size: int = 32, batch_statistics: bool = False
     ) -> None:
         super().__init__()
+        side = (((size - 3) // 2 - 2) // 2 - 1) // 2  # after three convolutions and poolings
+        if side < 1:
+            raise InputError(
+                f"AlexNet needs images of at least 19 x 19 pixels (got {size}). Raise the size, or "
+                "use a ResNet."
+            )
         self.conv1 = nn.Conv2d(3, 64, 4, bias=False)
         self.norm1 = TaskNorm(64)
         self.conv2 = nn.Conv2d(64, 128, 3, bias=False)
         self.norm2 = TaskNorm(128)
         self.conv3 = nn.Conv2d(128, 256, 2, bias=False)
         self.norm3 = TaskNorm(256)
-        self.fc1 = nn.Linear(1024, 2048, bias=False)
+        self.fc1 = nn.Linear(256 * side**2, 2048, bias=False)
         self.norm4 = TaskNorm(2048)
         self.fc2 = nn.Linear(2048, 2048, bias=False)
         self.norm5 = TaskNorm(2048)

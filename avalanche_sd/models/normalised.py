@@ -1,7 +1,7 @@
-"""The base class of the networks whose papers normalise by batch statistics in evaluation."""
+"""The base class of the networks that keep BatchNorm's running statistics for each task."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -40,6 +40,11 @@ class TaskNormNetwork(MultiHeadNetwork):
         for norm in self._norms:
             norm.batch_statistics = self.batch_statistics
 
+    def add_task(self, task: int, classes: int = 0) -> None:
+        if task not in self.heads and (statistics := self._modules.get("statistics")) is not None:
+            cast(TaskStatistics, statistics).add(task)
+        super().add_task(task, classes)
+
     def backbone(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -75,7 +80,7 @@ class TaskNormNetwork(MultiHeadNetwork):
         return self.backbone(x)
 
     def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *args: Any) -> None:
-        """Follow a state that version 0.1 saved: it has no statistics, so it needs the batch's."""
+        """Load a state. One from version 0.1 has no running statistics, so use the batch's."""
         if any(key.startswith(f"{prefix}statistics.") for key in state):
             if self.statistics is None:
                 self.statistics = TaskStatistics(*self._layout).to(next(self.parameters()))

@@ -31,13 +31,14 @@ class ReducedResNet18(TaskNormNetwork):
         super().__init__()
         self.conv1, self.norm1 = _conv(3, width, 3, stride=2), TaskNorm(width)
         self.blocks = _stages(_BasicBlock, width)
-        side = -(-size // 16) // 2  # four strides of 2, each rounding up, then the pooling
+        side = max(1, -(-size // 16) // 2)  # four strides of 2, each rounding up, then the pooling
         self.heads = TaskHeads(8 * width * side**2, tasks, classes)
         self.keep_statistics(tasks, momentum=0.1, batch_statistics=batch_statistics)
 
     def backbone(self, x: Tensor) -> Tensor:
         x = relu(self.norm1(self.conv1(_laid_out(x, self.conv1.out_channels))))
-        return avg_pool2d(self.blocks(x), 2).flatten(1)
+        x = self.blocks(x)
+        return avg_pool2d(x, min(2, x.shape[-1])).flatten(1)
 
 
 class PreActResNet18(MultiHeadNetwork):

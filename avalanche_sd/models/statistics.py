@@ -52,6 +52,12 @@ class TaskStatistics(Statistics):
     def is_trained(self) -> bool:
         return any(average.is_trained for average in self.children())
 
+    def add(self, task: int) -> None:
+        """Start the running statistics of a further task."""
+        unlabelled: Any = self.get_submodule(_name(None))
+        average = _Average(self.latest.clone(), unlabelled.momentum)
+        self.add_module(_name(task), average.to(self.latest.device).train(self.training))
+
     def are_frozen(self, task: int | None) -> bool:
         own: Any = self.get_submodule(_name(task))
         return own.is_frozen
@@ -69,7 +75,7 @@ class TaskStatistics(Statistics):
 
 
 class _Average(Statistics):
-    """The mean of the first batches' moments, which goes on as an exponential moving average."""
+    """Averages moments: equally over the first batches, and then as a moving average."""
 
     moments: Tensor
     steps: Tensor

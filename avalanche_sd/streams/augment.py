@@ -40,7 +40,8 @@ class CropAndFlip:
         """Return whether ``result`` is one of the crops of ``image``, mirrored or not."""
         _, height, width = image.shape
         crops = self._padded(image[None])[0].unfold(1, height, 1).unfold(2, width, 1)
-        results = [result] * (self.flips < 1) + [result.flip(2)] * (self.flips > 0)
+        mirrored = result.flip(2)
+        results = {0.0: [result], 1.0: [mirrored]}.get(self.flips, [result, mirrored])
         return any((crops == each[:, None, None]).all(dim=(0, 3, 4)).any() for each in results)
 
     def _padded(self, images: Tensor) -> Tensor:

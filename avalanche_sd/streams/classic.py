@@ -9,11 +9,12 @@ A split benchmark divides ``class_order`` into equal tasks, each of which number
 0. That order may be ``"shuffled"`` by the seed, and ``first_classes`` gives the first task another
 size. With ``augment=True``, the training images are randomly cropped and flipped. With
 ``scenario="class-incremental"``, a label is the class's place in ``class_order`` instead, and every
-task label is 0.
+task label is 0. ``benchmark.class_names[t]`` lists the classes of task ``t`` in label order.
 """
 
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from avalanche.benchmarks.scenarios import CLScenario
@@ -22,6 +23,7 @@ from pydantic import Field
 from avalanche_sd.data import cifar, miniimagenet, tinyimagenet
 from avalanche_sd.data.digits import load_digits
 from avalanche_sd.data.folders import ImageFolders
+from avalanche_sd.data.images import DataSet
 from avalanche_sd.data.locate import Location
 from avalanche_sd.data.mnist import MNIST
 from avalanche_sd.streams.tasks import (
@@ -37,6 +39,16 @@ from avalanche_sd.utils.settings import Count, Real, Seed, Settings
 CIFAR = Normalisation((125.3, 123.0, 113.9), (63.0, 62.1, 66.7))
 IMAGENET = Normalisation((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 _MNIST = Normalisation([0.1307 * 255], [0.3081 * 255])
+#: How each benchmark normalises its images, by the name that a config gives it.
+NORMALISATIONS = {
+    "digits": Normalisation([78.0], [96.0]),
+    "pmnist": _MNIST,
+    "rmnist": _MNIST,
+    "cifar100": CIFAR,
+    "miniimagenet": IMAGENET,
+    "tinyimagenet": IMAGENET,
+    "folders": IMAGENET,
+}
 ClassOrder = Sequence[int] | Literal["shuffled"] | None
 
 
@@ -48,7 +60,7 @@ class _Arguments(Settings):
     first_classes: Count | None = None
 
 
-class _FolderArguments(_Arguments):
+class _Size(Settings):
     size: Annotated[Count, Field(le=2**16)]
 
 
@@ -57,10 +69,34 @@ class _RotatedArguments(_Arguments):
     examples: Count | None
 
 
-def _labels(order: ClassOrder, classes: int, seed: int) -> Sequence[int]:
+class _Classes(NamedTuple):
+    """A data set that has yet to be read, so that bad arguments are refused first."""
+
+    title: str
+    count: int
+    normalisation: Normalisation
+    load: Callable[[], DataSet]
+
+
+def _split(
+    classes: _Classes,
+    tasks: int,
+    validation: float,
+    seed: int,
+    order: ClassOrder,
+    first: int | None,
+    augment: bool,
+    scenario: Scenario,
+) -> CLScenario:
+    _Arguments(
+        tasks=tasks, validation=validation, seed=seed, scenario=scenario, first_classes=first
+    )
+    labels: Sequence[Any] = range(classes.count) if order is None else order
     if isinstance(order, str) and order == "shuffled":  # with the generator that TRGP's code uses
-        return np.random.RandomState(seed).permutation(classes).tolist()
-    return range(classes) if order is None else order
+        labels = np.random.RandomState(seed).permutation(classes.count).tolist()
+    groups = class_groups(labels, tasks, classes.title, classes.count, first=first)
+    images = classes.load()
+    return split_classes(images, groups, classes.normalisation, validation, seed, augment, scenario)
 
 
 def split_cifar100(
@@ -75,17 +111,8 @@ def split_cifar100(
     scenario: Scenario = "task-incremental",
 ) -> CLScenario:
     """Split CIFAR-100 into tasks, by default in label order. ``data=None`` downloads it."""
-    _Arguments(
-        tasks=tasks,
-        validation=validation,
-        seed=seed,
-        scenario=scenario,
-        first_classes=first_classes,
-    )
-    order = _labels(class_order, cifar.CLASSES, seed)
-    groups = class_groups(order, tasks, "CIFAR-100", cifar.CLASSES, first=first_classes)
-    images = cifar.CIFAR100.load(data)
-    return split_classes(images, groups, CIFAR, validation, seed, augment, scenario)
+    classes = _Classes("CIFAR-100", cifar.CLASSES, CIFAR, partial(cifar.CIFAR100.load, data))
+    return _split(classes, tasks, validation, seed, class_order, first_classes, augment, scenario)
 
 
 def split_miniimagenet(
@@ -103,19 +130,10 @@ def split_miniimagenet(
 
     ``data`` is required, because MiniImageNet has no official download.
     """
-    _Arguments(
-        tasks=tasks,
-        validation=validation,
-        seed=seed,
-        scenario=scenario,
-        first_classes=first_classes,
-    )
-    order = _labels("shuffled" if class_order is None else class_order, miniimagenet.CLASSES, seed)
-    groups = class_groups(
-        order, tasks, miniimagenet.TITLE, miniimagenet.CLASSES, first=first_classes
-    )
-    images = miniimagenet.MINIIMAGENET.load(data)
-    return split_classes(images, groups, IMAGENET, validation, seed, augment, scenario)
+    load = partial(miniimagenet.MINIIMAGENET.load, data)
+    classes = _Classes(miniimagenet.TITLE, miniimagenet.CLASSES, IMAGENET, load)
+    order: ClassOrder = "shuffled" if class_order is None else class_order
+    return _split(classes, tasks, validation, seed, order, first_classes, augment, scenario)
 
 
 def split_tinyimagenet(
@@ -130,19 +148,9 @@ def split_tinyimagenet(
     scenario: Scenario = "task-incremental",
 ) -> CLScenario:
     """Split TinyImageNet into tasks, by default in label order. ``data=None`` downloads it."""
-    _Arguments(
-        tasks=tasks,
-        validation=validation,
-        seed=seed,
-        scenario=scenario,
-        first_classes=first_classes,
-    )
-    order = _labels(class_order, tinyimagenet.CLASSES, seed)
-    groups = class_groups(
-        order, tasks, tinyimagenet.TITLE, tinyimagenet.CLASSES, first=first_classes
-    )
-    images = tinyimagenet.TINYIMAGENET.load(data)
-    return split_classes(images, groups, IMAGENET, validation, seed, augment, scenario)
+    load = partial(tinyimagenet.TINYIMAGENET.load, data)
+    classes = _Classes(tinyimagenet.TITLE, tinyimagenet.CLASSES, IMAGENET, load)
+    return _split(classes, tasks, validation, seed, class_order, first_classes, augment, scenario)
 
 
 def split_image_folders(
@@ -161,25 +169,12 @@ def split_image_folders(
 
     ``data`` holds either ``<class>/*``, in which case every sixth image is test data, or
     ``train/<class>/*`` beside ``test/`` or ``val/``. Images are resized to ``size`` x ``size``
-    without cropping. ``benchmark.class_names[t]`` lists the classes of task ``t`` in label order.
+    without cropping.
     """
-    size = _FolderArguments(
-        tasks=tasks,
-        validation=validation,
-        seed=seed,
-        scenario=scenario,
-        size=size,
-        first_classes=first_classes,
-    ).size
-    folders = ImageFolders.find(data)
-    names = folders.classes
-    order = _labels(class_order, len(names), seed)
-    groups = class_groups(order, tasks, str(folders.source), len(names), first=first_classes)
-    benchmark = split_classes(
-        folders.load(size), groups, IMAGENET, validation, seed, augment, scenario
-    )
-    benchmark.class_names = [[names[label] for label in group] for group in groups]
-    return benchmark
+    size, folders = _Size(size=size).size, ImageFolders.find(data)
+    load = partial(folders.load, size)
+    classes = _Classes(str(folders.source), len(folders.classes), IMAGENET, load)
+    return _split(classes, tasks, validation, seed, class_order, first_classes, augment, scenario)
 
 
 def permuted_mnist(
@@ -217,4 +212,4 @@ def rotated_mnist(
 def permuted_digits(tasks: int = 5, *, validation: float = 0.1, seed: int = 0) -> CLScenario:
     """Make a small version of Permuted MNIST from scikit-learn's digits, as 1 x 16 x 16 images."""
     _Arguments(tasks=tasks, validation=validation, seed=seed)
-    return permute_pixels(load_digits(), tasks, Normalisation([78.0], [96.0]), validation, seed)
+    return permute_pixels(load_digits(), tasks, NORMALISATIONS["digits"], validation, seed)

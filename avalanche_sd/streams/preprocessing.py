@@ -26,8 +26,9 @@ def recognise(transforms: Sequence[Any], shape: Sequence[int], is_tensor: bool) 
 
     They get images of this ``shape``, which are float32 tensors or else PIL images.
     """
-    # A source of tensors has done the work of ToTensor, and a second one is an error.
-    kinds = [ToTensor] * is_tensor + [type(transform) for transform in transforms]
+    kinds = [type(transform) for transform in transforms]
+    if is_tensor:  # the source has done the work of ToTensor, and a second one is an error
+        kinds.insert(0, ToTensor)
     known = {ToTensor, PixelsPermutation, Normalize, RandomCrop, RandomHorizontalFlip}
     if ToTensor not in kinds or len(set(kinds) & known) != len(kinds):
         raise NotRecognised

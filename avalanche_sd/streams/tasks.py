@@ -10,6 +10,7 @@ import torch
 from avalanche.benchmarks.scenarios import CLScenario, benchmark_from_datasets
 from avalanche.benchmarks.scenarios.supervised import with_classes_timeline
 from avalanche.benchmarks.scenarios.task_aware import with_task_labels
+from numpy.typing import NDArray
 from torchvision.transforms.functional import rotate
 
 from avalanche_sd.data.images import DataSet, Images
@@ -27,6 +28,8 @@ class Normalisation(NamedTuple):
 
 
 Task = dict[str, Examples]
+#: For each task, the names of its classes in label order, if the data has names.
+ClassNames = list[list[str]] | None
 
 
 def class_groups(
@@ -53,9 +56,9 @@ def class_groups(
     counts = (count for count in range(1, len(labels) // least + 1) if len(labels) % count == 0)
     if tasks not in (choices := [len(start) + count for count in counts]):
         raise InputError(
-            f"{tasks} tasks cannot share {len(labels)}{' further' * len(start)} classes of {title} "
-            f"evenly, with {least} or "
-            f"more each. Choose from: {', '.join(map(str, choices)) or 'more classes'}."
+            f"{tasks} tasks cannot share {len(labels)}{' further' if first else ''} classes of "
+            f"{title} evenly, with {least} or more each. "
+            f"Choose from: {', '.join(map(str, choices)) or 'more classes'}."
         )
     return start + np.reshape(labels, (tasks - len(start), -1)).tolist()
 
@@ -95,11 +98,12 @@ def split_classes(
     for task in tasks if augment else ():
         train = task["train"]
         task["train"] = replace(train, augmentation=CropAndFlip(-train.mean / train.deviation))
-    return _benchmark(tasks, data, is_labelled)
+    names = [[data.names[label] for label in group] for group in groups] if data.names else None
+    return _benchmark(tasks, data, is_labelled, names)
 
 
 def thinned(benchmark: CLScenario, per_class: Mapping[str, int | None]) -> CLScenario:
-    """Return one of our benchmarks with the first so many examples of each class, by stream."""
+    """Return a copy of our benchmark with at most ``per_class[stream]`` examples of a class."""
 
     def first(examples: Examples, count: int | None) -> ExamplesDataset:
         labels = examples.labels
@@ -115,7 +119,7 @@ def thinned(benchmark: CLScenario, per_class: Mapping[str, int | None]) -> CLSce
         name: [first(each.dataset.examples, per_class[name]) for each in stream]
         for name, stream in benchmark.streams.items()
     }
-    return _assembled(datasets, benchmark.source)
+    return _assembled(datasets, benchmark.source, benchmark.class_names)
 
 
 def permute_pixels(
@@ -170,21 +174,15 @@ def _task(
 ) -> Task:
     """Shuffle one task's images, and divide them into its train, test and valid streams."""
     rows = random.permutation(len(train.labels))
-    # BatchNorm needs at least two examples, both for training and for validation.
-    held_out = max(2, round(validation * len(rows))) if validation else 0
-    if len(rows) - held_out < 2:
-        raise InputError(
-            f"A validation share of {validation} leaves too few of a task's {len(rows)} "
-            "training examples. Lower it."
-        )
+    is_held_out = _held_out(train.labels[rows], validation)
     # The test data is shuffled too, because BatchNorm with batch statistics needs mixed classes in
     # each batch. Its order is the same for every seed.
     streams = {
-        "train": train.take(rows[held_out:]),
+        "train": train.take(rows[~is_held_out]),
         "test": test.take(np.random.default_rng(0).permutation(len(test.labels))),
     }
-    if held_out:
-        streams["valid"] = train.take(rows[:held_out])
+    if validation:
+        streams["valid"] = train.take(rows[is_held_out])
     mean, deviation = (
         torch.tensor(values, device="cpu").view(-1, 1, 1) for values in normalisation
     )
@@ -194,7 +192,23 @@ def _task(
     }
 
 
-def _benchmark(tasks: list[Task], data: DataSet, is_labelled: bool = True) -> CLScenario:
+def _held_out(labels: NDArray[np.int64], validation: float) -> NDArray[np.bool_]:
+    """Mark the first examples for validation, skipping the last example of each class."""
+    # BatchNorm needs at least two examples, both for training and for validation.
+    count = max(2, round(validation * len(labels))) if validation else 0
+    is_spare = np.ones(len(labels), bool)
+    is_spare[::-1][np.unique(labels[::-1], return_index=True)[1]] = False
+    if len(labels) - count < 2 or is_spare.sum() < min(count, 2):
+        raise InputError(
+            f"A validation share of {validation} leaves too few of a task's {len(labels)} "
+            "training examples. Lower it, or set it to 0."
+        )
+    return is_spare & (is_spare.cumsum() <= count)
+
+
+def _benchmark(
+    tasks: list[Task], data: DataSet, is_labelled: bool = True, class_names: ClassNames = None
+) -> CLScenario:
     datasets = {
         stream: [
             ExamplesDataset.of(replace(task[stream], task=label if is_labelled else 0))
@@ -202,14 +216,17 @@ def _benchmark(tasks: list[Task], data: DataSet, is_labelled: bool = True) -> CL
         ]
         for stream in tasks[0]
     }
-    return _assembled(datasets, {"layout": data.layout, "sha256": data.fingerprint()})
+    return _assembled(datasets, {"layout": data.layout, "sha256": data.fingerprint()}, class_names)
 
 
-def _assembled(datasets: Mapping[str, Sequence[Any]], source: dict[str, str]) -> CLScenario:
+def _assembled(
+    datasets: Mapping[str, Sequence[Any]], source: dict[str, str], class_names: ClassNames
+) -> CLScenario:
     benchmark = with_task_labels(with_classes_timeline(benchmark_from_datasets(**datasets)))
     for stream in benchmark.streams.values():
         # Avalanche's own heads use the classes as an index, which fails if they are a set.
-        for experience in stream:
+        for number, experience in enumerate(stream):
             experience.classes_in_this_experience = sorted(experience.classes_in_this_experience)
-    benchmark.source = source
+            experience.class_names = class_names[number] if class_names else None
+    benchmark.source, benchmark.class_names = source, class_names
     return benchmark

@@ -128,28 +128,3 @@ def test_checkpoint_of_format_1(run_folder, capsys):
     assert [step for step, _ in curves_in(run_folder)["accuracy/ACC"]] == [1, 2, 3]
     assert [list(layers) for layers in resumed["overlaps"][:2]] == [[], []]
     assert resumed["overlaps"][2]["fc1"]["tolerance"] == 0.999
-
-
-@pytest.mark.parametrize(
-    ("words", "folder"),
-    [
-        ("digits/gpm-sd method.decoupling.min_cosine=0.999", "runs/digits/gpm-sd/seed0-43f0ee"),
-        ("cifar100-10-short/trgp method.trust=0.3", "runs/cifar100-10-short/trgp/seed0-2c74ff"),
-        ("cifar100-10-short/gpm-sd", "runs/cifar100-10-short/gpm-sd/seed0-bcf393"),
-        ("digits/ewc", "runs/digits/ewc/seed0-ee0511"),
-        (
-            "digits/adns-sd seed=2 method.decoupling.min_cosine=0.999 "
-            "method.ratio=5 method.last_ratio=5",
-            "runs/digits/adns-sd/seed2-a21ae6",
-        ),
-        (
-            "digits/gpm method.name=avalanche.training:EWC method.arguments.ewc_lambda=5",
-            "runs/digits/gpm/seed0-e95c7a",
-        ),
-    ],
-)
-def test_a_released_command_finds_its_released_folder(words, folder, empty_folder, capsys):
-    """The folder holds another run's files, so the command refuses it if it looks there."""
-    shutil.copytree(FORMAT_1 / "run", folder)
-    assert main(["run", *words.split(), "--device=cpu"]) == 2
-    assert f"{folder} holds a run with another config" in capsys.readouterr().err

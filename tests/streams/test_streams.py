@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from avalanche.benchmarks.classic import PermutedMNIST, SplitCIFAR100
@@ -5,12 +6,20 @@ from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive, Replay
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from torch.optim import SGD
 
 from avalanche_sd import GPMSD, InputError
+from avalanche_sd.data.digits import load_digits
 from avalanche_sd.metrics import AccuracyMatrix
 from avalanche_sd.models import MLP, AlexNet
-from avalanche_sd.streams import TensorBatches, permuted_digits, permuted_mnist, split_cifar100
+from avalanche_sd.streams import (
+    TensorBatches,
+    permuted_digits,
+    permuted_mnist,
+    split_cifar100,
+    split_image_folders,
+)
 from avalanche_sd.streams.batches import Batches
 from tests.support.data_copies import cifar_arrays, mnist_arrays, write_cifar_pickles, write_mnist
 from tests.support.training import assert_equal_weights, build
@@ -75,6 +84,32 @@ def test_a_seed_fixes_the_stream_and_leaves_the_global_generator_alone(digits):
     assert torch.equal(torch.get_rng_state(), generator)
     assert torch.equal(stacked(same.valid_stream[1])[0], stacked(digits.valid_stream[1])[0])
     assert not torch.equal(stacked(other.valid_stream[1])[0], stacked(digits.valid_stream[1])[0])
+
+
+@pytest.mark.parametrize("validation", [0.2, 0.9])
+def test_validation_leaves_every_class_a_training_example(validation, tmp_path):
+    for label, count in enumerate([30, 2, 2, 3]):  # the last image of a small class is for testing
+        (tmp_path / str(label)).mkdir()
+        for number in range(count):
+            Image.new("L", (1, 1), 40 * label + number).save(tmp_path / f"{label}/{number:02}.png")
+    for seed in range(10):
+        benchmark = split_image_folders(1, data=tmp_path, size=1, validation=validation, seed=seed)
+        train, valid = (stacked(benchmark.streams[name][0]) for name in ("train", "valid"))
+        assert train[1].unique().tolist() == [0, 1, 2, 3]
+        assert len(valid[1]) == min(round(validation * 29), 25)
+        assert len(torch.cat([train[0], valid[0]]).unique(dim=0)) == 29
+
+
+def test_validation_is_refused_if_no_class_can_spare_an_example(tmp_path):
+    with pytest.raises(InputError, match="set it to 0"):
+        split_cifar100(data=write_cifar_pickles(tmp_path / "c", per_class=(1, 1)))
+
+
+def test_the_validation_data_are_the_first_of_the_seeds_permutation(digits):
+    labels = load_digits().train.labels
+    labels = labels[np.random.default_rng(0).permutation(len(labels))].tolist()
+    assert stacked(digits.valid_stream[0])[1].tolist() == labels[:144]
+    assert stacked(digits.train_stream[0])[1].tolist() == labels[144:]
 
 
 def test_test_data_is_mixed_for_batch_statistics(digits):

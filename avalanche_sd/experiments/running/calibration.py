@@ -1,4 +1,8 @@
-"""Spares AlexNet its second pass in each step, in runs that are evaluated on batch statistics."""
+"""Estimates AlexNet's BatchNorm running statistics once after each task, not in every step.
+
+Estimating them in a step takes a second pass. A run that is evaluated on batch statistics can do
+without it, since only ``load_run`` reads the running statistics.
+"""
 
 from itertools import islice
 from typing import Any
@@ -13,7 +17,7 @@ BATCHES = 32
 
 
 class Calibration(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
-    """Gathers the running statistics after each task, since only ``load_run`` reads them."""
+    """Runs a few training batches after each task, to update the running statistics."""
 
     def __init__(self, model: AlexNet) -> None:
         super().__init__()

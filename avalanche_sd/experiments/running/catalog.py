@@ -46,7 +46,7 @@ from avalanche_sd.models.heads import MultiHeadNetwork, head_prefixes
 from avalanche_sd.models.vit import PretrainedViT
 from avalanche_sd.plugins import DistributedPlugin, MixedPrecision, ProjectionPlugin
 from avalanche_sd.protocol import TrainingProtocol, parameter_groups
-from avalanche_sd.streams.classic import CIFAR, IMAGENET
+from avalanche_sd.streams.classic import NORMALISATIONS
 from avalanche_sd.streams.fingerprint import fingerprint
 from avalanche_sd.streams.tasks import thinned
 from avalanche_sd.utils.eval_mode import evaluating
@@ -103,12 +103,11 @@ def build_model(config: Config, facts: Facts, fetch: bool = True) -> nn.Module:
         return MLP(prod(shape), classes, section.hidden)
     options = section.model_dump(exclude={"name"}, exclude_none=True)
     if isinstance(section, ViTConfig):
-        given = CIFAR if config.benchmark.name == "cifar100" else IMAGENET
         options["pretrained"] &= fetch
-        return PretrainedViT(classes, given, **options)
+        return PretrainedViT(classes, NORMALISATIONS[config.benchmark.name], **options)
     tasks = 1 if _has_one_head(config) else tasks
     if section.name == "alexnet":
-        return AlexNet(tasks, classes, **options)
+        return AlexNet(tasks, classes, size=shape[-1], **options)
     if section.name == "reduced-resnet18":
         return ReducedResNet18(tasks, classes, size=shape[-1], **options)
     return PreActResNet18(tasks, classes, **options)

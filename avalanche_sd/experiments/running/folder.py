@@ -1,6 +1,7 @@
 """A run's folder: its config, its checkpoints and its results."""
 
 import json
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -24,7 +25,8 @@ _START_AGAIN = "Move it elsewhere and run the command again, or choose another -
 class RunFolder:
     """Reads and writes the files of one run.
 
-    Constructing it writes nothing, but refuses a folder that another config has used.
+    Constructing it writes nothing, but refuses a folder that another config has used. Only
+    ``benchmark.first_tasks`` may be higher than it was, and the run then goes on.
     """
 
     def __init__(self, path: Path, config: Config) -> None:
@@ -44,16 +46,25 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Lock the folder and write its config. Inside the block, no other process writes here."""
+        """Lock the folder. Inside the block, no other process writes here."""
         with nullcontext() if torchrun.rank() else locks.locked(self.path):
             self._check_owner()  # another process may have used the folder in the meantime
-            self.write_config()
             yield
 
     def write_config(self) -> None:
-        if not torchrun.rank() and not self.config_file.exists():
+        """Start or lengthen the run. The results of a shorter one are removed."""
+        if torchrun.rank():
+            return
+        if self.load_results() is None:
+            self.results_file.unlink(missing_ok=True)
+        if self.stored_tasks < _tasks(self._config):
             self.path.mkdir(parents=True, exist_ok=True)
             atomic_files.write(self.config_file, yaml_text.dump(self._config).encode())
+
+    @property
+    def stored_tasks(self) -> float:
+        """The stored ``benchmark.first_tasks``: infinity if it is not set, and 0 without a run."""
+        return _tasks(self._stored_config()) if self.config_file.exists() else 0
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
         if not torchrun.rank():
@@ -65,7 +76,7 @@ class RunFolder:
             atomic_files.save(self._epoch_file, state, EPOCH_FORMAT)
 
     def load_checkpoint(self, or_previous: bool = True) -> dict[str, Any] | None:
-        files = [self._checkpoint_file, self._previous_file][: 1 + or_previous]
+        files = [self._checkpoint_file, *([self._previous_file] if or_previous else [])]
         files = [file for file in files if file.exists()]
         try:
             return atomic_files.load(files[0], CHECKPOINT_FORMAT, _START_AGAIN) if files else None
@@ -97,7 +108,9 @@ class RunFolder:
         return results
 
     def load_results(self) -> dict[str, Any] | None:
-        return read_results(self.results_file) if self.results_file.exists() else None
+        """Return the results, unless there are none or they are those of fewer tasks."""
+        results = read_results(self.results_file) if self.results_file.exists() else None
+        return results if results and _tasks(results["config"]) >= _tasks(self._config) else None
 
     def check_same_data(self, stored: str | None, present: str) -> None:
         """Raise ``InputError`` unless the run's stored digest is that of the present data."""
@@ -108,46 +121,31 @@ class RunFolder:
             )
 
     def check_same_classifier(self, scenario: str) -> None:
-        """Refuse to take a run from before there was a classifier for one that has it."""
-        has_classifier = scenario == "class-incremental" and self._config["classifier"]
-        if has_classifier and predates_classifier(self.path):
-            raise InputError(
-                f"The run in {self.path} is class-incremental, and began before such runs got a "
-                "classifier. Add classifier=false to go on with it, or choose another --out."
-            )
-        if has_classifier and self._lacks_drift_correction():
-            raise InputError(
-                f"The run in {self.path} began without drift correction. To go on with it, name "
-                "it in --out and add classifier.drift_ridge=null. Or else choose another --out."
-            )
-
-    def _lacks_drift_correction(self) -> bool:
-        """Return whether the stored run has none and ours has, as the default once was none."""
-        stored = documents.read(self.config_file) if self.config_file.exists() else {}
-        then, now = (each.get("classifier") or {} for each in (stored, self._config))
-        return then.get("drift_ridge", 1) is None and now.get("drift_ridge") is not None
+        """Refuse another ``classifier`` section, if the scenario is one in which it is used."""
+        if scenario == "class-incremental" and self.config_file.exists():
+            self._check_same(self._stored_config())
 
     def _check_owner(self) -> None:
-        if not self.config_file.exists():
-            written = (
-                self._checkpoint_file,
-                self._previous_file,
-                self._epoch_file,
-                self.results_file,
-            )
-            if taken := [file.name for file in written if file.exists()]:
-                raise InputError(
-                    f"{self.path} holds {abridge(taken)}, but no run.yaml to say whose. A run "
-                    "would replace that, so choose another --out."
-                )
+        if self.config_file.exists():
+            # The classifier matters only in one scenario, which a user's benchmark does not state.
+            self._check_same(self._stored_config() | {"classifier": self._config["classifier"]})
+            self.check_same_classifier(self._config["benchmark"].get("scenario", "unknown"))
             return
+        written = (self._checkpoint_file, self._previous_file, self._epoch_file, self.results_file)
+        if taken := [file.name for file in written if file.exists()]:
+            raise InputError(
+                f"{self.path} holds {abridge(taken)}, but no run.yaml to say whose. A run "
+                "would replace that, so choose another --out."
+            )
+
+    def _stored_config(self) -> dict[str, Any]:
         # Validating fills in the defaults of keys that were added since this run was saved.
-        stored = Config(**documents.read(self.config_file)).model_dump(mode="json")
-        if predates_classifier(self.path):  # only the data tells whether that matters
-            stored["classifier"] = self._config["classifier"]
-        elif self._lacks_drift_correction():
-            stored["classifier"]["drift_ridge"] = self._config["classifier"]["drift_ridge"]
+        return Config(**documents.read(self.config_file)).model_dump(mode="json")
+
+    def _check_same(self, stored: dict[str, Any]) -> None:
         earlier, now = _by_key(stored), _by_key(self._config)
+        if _tasks(stored) < _tasks(self._config):
+            earlier["benchmark.first_tasks"] = now["benchmark.first_tasks"]
         # A run from before digests were stored cannot be told from one of the present code.
         differing = [
             key
@@ -166,14 +164,13 @@ class RunFolder:
         ]
         if changes:
             raise InputError(
-                f"{self.path} holds a run with another config: {abridge(changes)}. "
-                "Choose another --out, or repeat that run's settings to resume it."
+                f"{self.path} holds a run with another config: {abridge(changes)}. Choose "
+                f"another --out, or resume that run by passing {self.config_file} as the config."
             )
 
 
-def predates_classifier(folder: Path) -> bool:
-    file = folder / "run.yaml"
-    return file.exists() and "classifier" not in documents.read(file)
+def _tasks(config: dict[str, Any]) -> float:
+    return config["benchmark"].get("first_tasks") or math.inf
 
 
 def _by_key(config: dict[str, Any]) -> dict[str, Any]:

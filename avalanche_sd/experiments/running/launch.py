@@ -4,7 +4,8 @@ import hashlib
 import os
 import shlex
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,12 @@ from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.config.user_methods import resolve_config
 from avalanche_sd.experiments.reports.summary import summarise
 from avalanche_sd.experiments.running import machine, torchrun
-from avalanche_sd.experiments.running.folder import RunFolder, predates_classifier
-from avalanche_sd.maths.bases import MIN_COSINE
+from avalanche_sd.experiments.running.folder import RunFolder, read_results
 from avalanche_sd.utils.distributed import Peers
 
 DEMONSTRATION = ("digits/naive", "digits/gpm", "digits/gpm-sd")
+#: Without ``--data``, a finished run of these has no other data to be mistaken for.
+_NOT_DOWNLOADED = ("folders", "miniimagenet")
 
 
 def launch(
@@ -65,50 +67,33 @@ def _print_summary(results: list[dict[str, Any]], folders: list[RunFolder]) -> N
 
 
 def _default_folder(name: str, config: Config) -> Path:
-    """Return a folder named by a hash of the settings, so that the same command resumes."""
+    """Return the folder of the longest run that this one continues, or else an unused one."""
     parent = Path("runs", name if name in presets() else Path(name).stem)
-    config = _with_hashed_tolerance(config)
-
-    def named(without: dict[str, Any]) -> Path:
-        settings = config.model_dump_json(exclude={"seed": True, **without}, exclude_defaults=True)
-        return parent / f"seed{config.seed}-{hashlib.sha256(settings.encode()).hexdigest()[:6]}"
-
-    # Format 1 stored no digest of the user's code, so its folders are named without one.
-    no_code: dict[str, Any] = {key: {"code"} for key in ("benchmark", "model", "method")}
-    no_code |= {"plugins": {"__all__": {"code"}}}
-    if config.classifier is None and predates_classifier(
-        earlier := named(no_code | {"classifier": True})
-    ):
-        return earlier
-    format_1 = named(no_code)
-    return format_1 if format_1.exists() else named({})
-
-
-def _with_hashed_tolerance(config: Config) -> Config:
-    """Return the config with SD's ``min_cosine`` as a folder's name has it.
-
-    The hash leaves out defaults, and for this key that must stay version 1's default of 0.999.
-    Today's default is hashed as 0, which no config can hold.
-    """
-    decoupling = getattr(config.method, "decoupling", None)
-    if decoupling is None:
-        return config
-    hashed = {MIN_COSINE: None, None: 0.0}.get(decoupling.min_cosine, decoupling.min_cosine)
-    decoupling = decoupling.model_copy(update={"min_cosine": hashed})
-    method = config.method.model_copy(update={"decoupling": decoupling})
-    return config.model_copy(update={"method": method})
+    lengths = {}
+    for file in sorted(parent.glob(f"seed{config.seed}-*/run.yaml")):
+        with suppress(InputError):  # it holds another run
+            folder = RunFolder(file.parent, config)
+            if isinstance(config.benchmark, Imported):
+                folder.check_same_classifier("class-incremental")  # as it may be
+            lengths[folder.path] = folder.stored_tasks
+    if lengths:
+        return max(lengths, key=lengths.__getitem__)
+    # The name follows from the config, so that two starts of one command meet at one lock.
+    digests = (hashlib.sha256(f"{n}{config.model_dump_json()}".encode()) for n in count())
+    paths = (parent / f"seed{config.seed}-{each.hexdigest()[:6]}" for each in digests)
+    return next(path for path in paths if not (path / "run.yaml").exists())
 
 
 def finished_results(
     config: Config, folder: RunFolder, data: Path | None, digests: dict[str, tuple[str, str]]
 ) -> dict[str, Any] | None:
-    """Return the results of a finished run, unless ``data`` is not what it was trained on.
+    """Return the run's results if it has finished. Refuse it if it was trained on other data.
 
     ``digests`` keeps the digest and scenario of each benchmark that was read, for further calls.
     """
-    results = folder.load_results()
-    is_own = isinstance(config.benchmark, Imported)  # it may find its files without --data
-    if results is not None and (data or is_own) and config.benchmark.name != "digits":
+    name, is_own = config.benchmark.name, isinstance(config.benchmark, Imported)
+    has_data = name != "digits" and (data or name not in _NOT_DOWNLOADED)
+    if has_data and folder.results_file.exists():
         from avalanche_sd.experiments.running.catalog import build_benchmark  # slow to import
         from avalanche_sd.experiments.running.classifying import scenario_in
 
@@ -118,9 +103,9 @@ def finished_results(
             benchmark = build_benchmark(config, data)
             digests[key] = benchmark.source["sha256"], scenario_in(config, benchmark)
         digest, scenario = digests[key]
-        folder.check_same_data(results["data"].get("sha256"), digest)
+        folder.check_same_data(read_results(folder.results_file)["data"].get("sha256"), digest)
         folder.check_same_classifier(scenario)
-    return results
+    return folder.load_results()
 
 
 def _train(

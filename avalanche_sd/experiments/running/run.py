@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
+from torch import Tensor
+
 from avalanche_sd.checkpoints import grow_heads
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config.method_configs import BASELINES, Imported
@@ -36,8 +38,14 @@ class Run:
 
     def finish(self) -> dict[str, Any]:
         """Train the tasks that remain, and write the results. The folder must be claimed."""
-        setup, strategy, epoch = self._setup, self._strategy, self._resume()
+        setup, strategy = self._setup, self._strategy
+        self._seeding.start_task(0)
+        untrained = transfer.measure_untrained(setup)  # before a checkpoint replaces the weights
+        epoch = self._resume()
+        with self._peers.fail_together():
+            self._folder.write_config()
         done = strategy.clock.train_exp_counter
+        transfer.start_record(untrained, self._record, done)
         epochs = epoch["clock"]["train_exp_epochs"] if epoch else 0
         if done or epochs:
             place = f"epoch {epochs} of task {done + 1}" if epochs else f"task {done}"
@@ -77,7 +85,9 @@ class Run:
         else:
             strategy.train(benchmark.train_stream[task], reset_optimizer_state=True)
         if self._setup.classifier and self._config.method.name in BASELINES:
+            started = time.perf_counter()
             classifying.choose_prediction(strategy, self._setup.classifier, benchmark, task + 1)
+            self._task_started += time.perf_counter() - started  # this is no part of the method
         # Avalanche's own benchmarks are sorted by class, which ruins batch statistics.
         shuffle = isinstance(self._config.benchmark, ImportedBenchmark)
         strategy.eval(benchmark.test_stream[: task + 1], shuffle=shuffle)
@@ -114,7 +124,7 @@ class Run:
         }
 
     def _state_bytes(self) -> int | None:
-        """Return what the run keeps besides the model, or ``None`` if the user's code hides it."""
+        """Return the bytes kept besides the model, or ``None`` if the user's code may keep more."""
         setup = self._setup
         if self._config.plugins or (
             isinstance(self._config.method, Imported) and not setup.projector
@@ -127,9 +137,8 @@ class Run:
         """Return the entries of ``results.json`` that the method's extensions provide."""
         projector = self._setup.projector
         reports, entries = projector.extension_reports() if projector else {}, {}
-        if isinstance(
-            reports.get("trust_regions"), dict
-        ):  # format 1 has these two at its top level
+        # Format 1 has these two at its top level.
+        if isinstance(reports.get("trust_regions"), dict):
             entries["trust_regions"] = list(reports.pop("trust_regions").values())
             entries["task_spaces"] = reports.pop("task_spaces", {})
         return entries | ({"extensions": reports} if reports else {})
@@ -150,6 +159,7 @@ class Run:
         return {
             "data": setup.benchmark.source["sha256"],
             "facts": tuple(setup.facts),
+            "permutations": self._permutations(),
             "model": self._strategy.model.state_dict(),
             "projector": setup.projector.state_dict() if setup.projector else None,
             "scenario": setup.scenario,
@@ -166,6 +176,13 @@ class Run:
             "record": self._record,
             "curves": self._charts.curves(),
         }
+
+    def _permutations(self) -> list[Tensor | None]:
+        """Return the order of each task's pixels, by which ``load_run`` prepares images."""
+        if isinstance(self._config.benchmark, ImportedBenchmark):
+            return []
+        trained = self._setup.benchmark.test_stream[: self._strategy.clock.train_exp_counter]
+        return [each.dataset.examples.permutation for each in trained]
 
     def _save_epoch(self, state: EpochState) -> None:
         self._charts.flush()

@@ -20,12 +20,13 @@ from avalanche_sd.models import AlexNet
 from avalanche_sd.plugins.mixed_precision import precision_of
 from avalanche_sd.plugins.projection import plugin_of
 from avalanche_sd.streams.conversion import examples_of
+from avalanche_sd.streams.tasks import ClassNames
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.module_tree import unwrapped
 
 
 class Setup:
-    """All that a run trains with.
+    """The benchmark, strategy and metrics of a run.
 
     Pass ``benchmark`` to reuse one that is loaded already, and ``trains=False`` to check a config
     that may train on another device or machine.
@@ -55,19 +56,18 @@ class Setup:
             benchmark = benchmark or _benchmark(config, data, device)
             facts = catalog.facts_of(benchmark)
         self.facts: Facts = facts
-        footprint = sizing.Footprint(config, facts, trains and device.type == "cpu")
-        with footprint.building():
-            self.strategy = catalog.build_strategy(config, facts, device, self.evaluator)
+        sizing.check_model(config, facts)
+        self.strategy = catalog.build_strategy(config, facts, device, self.evaluator)
         self.benchmark = benchmark or _benchmark(config, data, device)
+        is_imported = isinstance(config.benchmark, Imported)
+        self.class_names: ClassNames = None if is_imported else self.benchmark.class_names
         self.tasks = config.benchmark.first_tasks or facts.tasks
         first = (online.pieces_of(self.benchmark) or [self.benchmark.train_stream])[0][0]
-        batch_size = min(config.train.batch_size, len(first.dataset)) // torchrun.processes()
         if torchrun.processes() > 1 and examples_of(first.dataset) is None:
             raise InputError(
                 "This benchmark keeps Avalanche's loader, so every process would train on the same "
                 "batches. Run it in one process, without torchrun."
             )
-        footprint.check_training(self.strategy.model, batch_size)
         if config.benchmark.facts is None or isinstance(config.model, Imported):
             catalog.try_out(self.strategy, self.benchmark)
         self.strategy.plugins[:0] = catalog.build_plugins(config, self.benchmark)
@@ -92,14 +92,9 @@ class Setup:
                 "it in one process, without torchrun."
             )
 
-    @property
-    def class_names(self) -> list[list[str]] | None:
-        """For the user's own image folders, the classes of each task."""
-        return self.benchmark.class_names if self.config.benchmark.name == "folders" else None
-
     def announce_data(self) -> None:
         """Print what was found in the user's own image folders, so that a mistake shows at once."""
-        if self.class_names and not torchrun.rank():
+        if self.class_names and self.config.benchmark.name == "folders" and not torchrun.rank():
             streams = self.benchmark.streams
             counts = ", ".join(
                 f"{sum(len(each.dataset) for each in streams[name]):,} for {use}"
@@ -126,7 +121,7 @@ def _benchmark(config: Config, data: Path | None, device: torch.device) -> CLSce
 
 
 def _identified_benchmark(config: Config, data: Path | None) -> CLScenario:
-    """Build the benchmark, with a digest by which a report tells other data from another seed."""
+    """Build the benchmark. A user's gets a digest that is the same for all seeds, for reports."""
     # A user's benchmark may permute or split its data by the seed, which changes its own digest.
     reference = None
     if config.seed and isinstance(config.benchmark, Imported):

@@ -13,12 +13,22 @@ from avalanche_sd.protocol import validate
 from avalanche_sd.streams.scenario import classes_of
 
 
+def measure_untrained(setup: Setup) -> list[float]:
+    """Return the untrained model's accuracy on each task, or nothing if FWT is not defined."""
+    return [_accuracy(setup, task) for task in range(setup.tasks)] if _is_defined(setup) else []
+
+
+def start_record(untrained: list[float], record: dict[str, list[Any]], done: int) -> None:
+    """Enter those accuracies in a run's record, which may be from a run with fewer tasks."""
+    before = record.pop("accuracy_before", untrained[:1])
+    record.pop("accuracy_untrained", None)
+    if untrained and len(before) >= done:  # version 0.1 did not measure them
+        record |= {"accuracy_untrained": untrained, "accuracy_before": before}
+
+
 def measure_before(task: int, setup: Setup, record: dict[str, list[Any]]) -> None:
-    """Add to a run's record the accuracy on a task that is about to be trained."""
-    if not task and _is_defined(setup):
-        record["accuracy_untrained"] = [_accuracy(setup, each) for each in range(setup.tasks)]
-        record["accuracy_before"] = record["accuracy_untrained"][:1]
-    elif "accuracy_before" in record:
+    """Add to a run's record the accuracy on a later task that is about to be trained."""
+    if task and "accuracy_before" in record:
         record["accuracy_before"].append(_accuracy(setup, task))
 
 

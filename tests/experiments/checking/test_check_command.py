@@ -24,15 +24,21 @@ def rows_of(text):
     return {row[0]: dict(zip(heading, row, strict=True)) for row in rows}
 
 
-def test_every_method_passes(device, tmp_path, capsys):
+def test_the_methods_pass(device, tmp_path, capsys):
+    """On the CPU, other tests compare every method with its formula, so three are enough here."""
+    names = ["trgp", "adns-sd", "inflora"] if device.type == "cpu" else list(VARIANTS)
     out = tmp_path / "new" / "check.md"
-    assert main(["check", "--device", device.type, "--out", str(out)]) == 0
+    assert (
+        main(["check", "--device", device.type, "--out", str(out), "--methods", ",".join(names)])
+        == 0
+    )
     assert out.read_text(encoding="utf-8") == capsys.readouterr().out
     rows = rows_of(out.read_text(encoding="utf-8"))
-    assert list(rows) == list(VARIANTS)
+    assert list(rows) == names
     assert {row["Result"] for row in rows.values()} == {"ok"}
-    assert [name for name, row in rows.items() if row["Old outputs"]] == ["gpm", "trgp", "inflora"]
-    assert [name for name, row in rows.items() if not row["both"]] == ["inflora", "inflora-sd"]
+    for name, row in rows.items():
+        assert bool(row["Old outputs"]) == (name in ("gpm", "trgp", "inflora"))
+        assert bool(row["both"]) == ("inflora" not in name)
     assert torch.get_float32_matmul_precision() == "highest"
 
 

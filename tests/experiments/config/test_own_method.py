@@ -308,11 +308,13 @@ def test_loading_and_reporting_need_the_classes_but_import_nothing():
     assert run("digits/trgp-sd", *QUICK, *words, "--out=out") == 0
     assert results_in("out")["extensions"]["anchored"] == ["fc1.weight", "fc2.weight", "fc3.weight"]
     twin, decay = (imports.resolve("method", f"others.py:{name}") for name in ("Twin", "Decay"))
+    source = Path("others.py").read_text()
     Path("others.py").write_text("raise SystemExit('this file was imported')")
 
     assert main(["report", "out"]) == 0
     with pytest.raises(InputError, match=r"class Twin.*method="):
         load_run("out")
+    Path("others.py").write_text(source)
     with pytest.raises(InputError, match=r"class Decay.*extensions="):
         load_run("out", method=twin)
     model, dataset = (

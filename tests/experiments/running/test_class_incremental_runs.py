@@ -163,7 +163,7 @@ def test_an_older_run_is_not_taken_for_one_with_the_classifier(task_labels, is_f
     assert run(*words, "classifier=false", "--out", "old") == 0
     make_it_older(Path("old"), is_finished)
     assert run(*words, "--out", "old") == (0 if task_labels else 2)
-    assert ("Add classifier=false" in capsys.readouterr().err) != task_labels
+    assert ("by passing old/run.yaml" in capsys.readouterr().err) != task_labels
     assert run("old/run.yaml", "--out", "old") == 0
     assert run(*words, "classifier=false", "--out", "old") == 0
     assert not results_in("old").get("classifier")
@@ -178,7 +178,7 @@ def test_a_run_from_before_drift_correction_is_not_taken_for_one_with_it(task_la
     words = ["digits/gpm", benchmark, *MLP, "train.epochs=1", "--out", "old"]
     assert run("digits/gpm", *words[1:-2], "classifier.drift_ridge=null", *words[-2:]) == 0
     assert run(*words) == (0 if task_labels else 2)
-    assert ("classifier.drift_ridge=null" in capsys.readouterr().err) != task_labels
+    assert ("classifier.drift_ridge (null there" in capsys.readouterr().err) != task_labels
 
 
 @pytest.mark.parametrize(("own", "expected"), [(90.0, "head"), (50.0, "ridge")])

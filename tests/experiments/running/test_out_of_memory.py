@@ -9,8 +9,6 @@ import torch
 from avalanche.training.plugins.clock import Clock
 
 from avalanche_sd.cli import main
-from avalanche_sd.experiments.running import sizing
-from tests.support.data_copies import write_cifar_pickles
 from tests.support.runs import command, interrupt
 
 resource = pytest.importorskip("resource")
@@ -30,16 +28,17 @@ def _limited(empty_folder):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("run miniimagenet-20/gpm-sd model.width=1000000", "is free. Lower model.width."),
-        ("run cifar100-10/adns model.width=300", "is free. Lower model.width."),
-        (f"run cifar100-10/adns model.width={10**10}", "no machine can hold it"),
-        (f"run digits/gpm model.hidden=[{10**30}]", "no machine can hold it"),
-        ("run digits/gpm model.hidden=[100000,100000]", "needs at least 80.2 GB"),
-        ("compare digits model.hidden=[100000,100000]", "needs at least 40.1 GB"),
+        ("run miniimagenet-20/gpm-sd model.width=1000000", "model.width: the weights alone"),
+        ("run cifar100-10/adns model.width=1000", "model.width: the weights alone"),
+        (f"run cifar100-10/adns model.width={10**400}", "model.width: the weights alone"),
+        (f"run cifar100-10-vit/gpm model.size={10**30}", "model.size: the weights alone"),
+        (f"run digits/gpm model.hidden=[{10**30}]", "model.hidden: the weights alone"),
+        ("compare digits model.hidden=[100000,100000]", "model.hidden: the weights alone"),
         ("run digits/gpm benchmark.tasks=1000000000", "at most 10,000 for digits"),
         ("run cifar100-10/gpm benchmark.tasks=1000000000", "at most 50 for cifar100"),
         ("compare pmnist benchmark.tasks=1000000000", "at most 10,000 for pmnist"),
     ],
+    ids=lambda text: text[:40],
 )
 def test_an_absurd_size_is_refused_before_anything_is_built(words, message, capsys):
     assert main([*words.split(), "--device=cpu"]) == 2
@@ -47,19 +46,10 @@ def test_an_absurd_size_is_refused_before_anything_is_built(words, message, caps
     assert not list(Path().iterdir())
 
 
-def test_ones_own_layer_is_refused_before_it_is_filled(monkeypatch, capsys):
-    monkeypatch.setattr(sizing, "free_memory", lambda: 10**8)
-    monkeypatch.setattr(torch.nn.Linear, "reset_parameters", lambda _: pytest.fail("filled"))
-    model = "model={name: torch.nn.Linear, arguments: {in_features: 10000, out_features: 10000}}"
+def test_ones_own_layer_that_cannot_be_allocated(capsys):
+    model = "model={name: torch.nn.Linear, arguments: {in_features: 1000000, out_features: 100000}}"
     assert main(["run", "digits/gpm", model, "--device=cpu"]) == 2
-    assert "400 MB of memory, but 100 MB is free. Lower model.arguments" in capsys.readouterr().err
-
-
-def test_a_batch_whose_activations_cannot_fit_is_refused(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(sizing, "free_memory", lambda: 2 * 10**6)
-    words = ["run", "cifar100-10-short/naive-adam", "model.width=2", "train.batch_size=100000"]
-    assert main([*words, f"--data={write_cifar_pickles(tmp_path / 'data')}", "--device=cpu"]) == 2
-    assert "Lower train.batch_size or model.width" in capsys.readouterr().err
+    assert "error: out of memory" in capsys.readouterr().err
 
 
 def throw(error):

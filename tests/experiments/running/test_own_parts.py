@@ -72,10 +72,10 @@ def test_ones_own_images():
         for number in range(12):
             pixels = (random.integers(50, size=(20, 30, 3)) + colour).astype("uint8")
             Image.fromarray(pixels).save(f"photos/{label}/{number}.jpg")
-    words = ["benchmark={name: folders, tasks: 2, size: 32}", "model.name=alexnet", "train.lr=0.01"]
+    words = ["benchmark={name: folders, tasks: 2, size: 24}", "model.name=alexnet", "train.lr=0.01"]
     assert run("cifar100-10-short/gpm", *words, "--data", "photos", "--out", "out") == 0
     assert results_in("out")["acc"] == 100
-    assert load_run("out")(torch.randn(5, 3, 32, 32), task=1).shape == (5, 2)
+    assert load_run("out")(torch.randn(5, 3, 24, 24), task=1).shape == (5, 2)
 
 
 @pytest.mark.parametrize(

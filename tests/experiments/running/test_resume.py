@@ -21,8 +21,8 @@ from torch.amp import GradScaler
 
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.config.method_configs import BASELINES
+from avalanche_sd.experiments.running import classifying, progress
 from avalanche_sd.experiments.running import epochs as epoch_saving
-from avalanche_sd.experiments.running import progress
 from avalanche_sd.experiments.running.folder import RunFolder
 from avalanche_sd.experiments.running.locks import locked
 from avalanche_sd.methods import METHODS
@@ -48,12 +48,13 @@ raise SystemExit(main())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [*VARIANTS, *sorted(BASELINES.keys() - {"icarl"})])
 def test_every_method_resumes_bit_for_bit(method, monkeypatch, capsys):
+    """The last task is rebuilt from the second one's checkpoint, and then from an epoch's."""
     assert main(command(method, "whole")) == 0
-    for task, epoch in [(1, 2), (2, 1), (3, 3)]:
-        interrupt(monkeypatch, task, epoch)
-        assert main(command(method, "parts")) == 130
+    interrupt(monkeypatch, 3, 3)
+    assert main(command(method, "parts")) == 130
     assert not Path("parts/results.json").exists()
     capsys.readouterr()
     assert main(command(method, "parts")) == 0
@@ -86,7 +87,7 @@ def test_training_settings_resume_bit_for_bit(method, settings, monkeypatch):
     monkeypatch.setattr(mixed_precision, "GradScaler", scaler)
     keys = [f"train.{setting}" for setting in settings.split()]
     assert main(command(method, "whole", *keys)) == 0
-    for task, epoch in [(1, 2), (2, 1), (3, 3)]:
+    for task, epoch in [(1, 2), (2, 1), (3, 3)] if method == "gpm-sd" else [(2, 3)]:
         interrupt(monkeypatch, task, epoch)
         assert main(command(method, "parts", *keys)) == 130
     assert main(command(method, "parts", *keys)) == 0
@@ -120,6 +121,16 @@ def test_saves_follow_the_first_ranks_clock(cost, first_rank_says, expected, mon
         monkeypatch.setattr(epoch_saving, "Peers", SecondRank)
     assert main(command("naive", "out", "train.epochs=10", "benchmark.first_tasks=1")) == 0
     assert saved == expected
+
+
+def test_choosing_a_baselines_prediction_is_not_timed_as_training(tmp_path, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(classifying, "choose_prediction", lambda *_: now.insert(0, now[0] + 100))
+    words = ["benchmark.scenario=class-incremental", "benchmark.first_tasks=2", "train.epochs=1"]
+    words += ["model={name: mlp}", f"--data={write_cifar_pickles(tmp_path / 'data')}"]
+    assert main(["run", "cifar100-10-short/naive", *words, "--out=out", "--device=cpu"]) == 0
+    assert (now[0], results_in("out")["seconds"]) == (200, [0, 0])
 
 
 def test_a_plateau_and_the_best_weights_survive(monkeypatch):

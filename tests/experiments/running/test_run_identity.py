@@ -1,6 +1,8 @@
 """A stored figure is reused only for the same experiment, and other people's files stay."""
 
 import json
+import shutil
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +12,9 @@ from PIL import Image
 
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.config import documents, yaml_text
-from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.reports.finding import find_runs
 from avalanche_sd.experiments.reports.groups import benchmarks_in
-from avalanche_sd.experiments.running.launch import _default_folder
+from tests.support.data_copies import write_mnist
 from tests.support.own_parts import edit
 from tests.support.runs import results_in
 
@@ -59,7 +60,7 @@ def test_edited_code_is_another_experiment(override, capsys):
 def test_a_released_run_of_ones_own_model_is_still_found():
     Path("own.py").write_text(SOURCE)
     words = [OWN[0], OWN[3], *BRIEF[:2]]
-    folder = _default_folder("digits/naive", Config(**documents.load("digits/naive", words)))
+    folder = Path("runs/digits/naive/seed0-older")
     assert main(["run", "digits/naive", *words, f"--out={folder}"]) == 0
     stored = yaml.safe_load((folder / "run.yaml").read_text())
     del stored["model"]["code"], stored["plugins"][0]["code"]
@@ -81,6 +82,22 @@ def test_a_finished_run_is_not_reused_for_other_data(capsys):
         assert main([*words, *settings, "--data=first", f"--out={out}"]) == 0
         assert main([*words, *settings, "--data=second", f"--out={out}"]) == 2
         assert "began on other data" in capsys.readouterr().err
+
+
+def test_a_run_on_given_data_is_not_reused_for_the_downloaded_data(monkeypatch, capsys):
+    def download(root, **_):
+        shutil.copytree("downloaded", Path(root, "MNIST/raw"), dirs_exist_ok=True)
+
+    import_module("avalanche.benchmarks")  # it subclasses MNIST, so it must precede the patch
+    (file,) = write_mnist(Path("downloaded")).glob("train-labels*")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
+    monkeypatch.setattr("torchvision.datasets.MNIST", download)
+    words = ["run", "pmnist-short/naive", *BRIEF]
+    assert main([*words, "--data=downloaded"]) == main(words) == 0
+    content = file.read_bytes()
+    file.write_bytes(content[:8] + content[:7:-1])
+    assert main(words) == 2
+    assert "began on other data" in capsys.readouterr().err
 
 
 NOISY = """
