@@ -69,6 +69,14 @@ def real_data():
 
 
 @pytest.fixture
+def forking(monkeypatch):
+    """Python programs that the test starts, and those that they start, skip the slow imports."""
+    from tests.support.processes import ForkingPopen
+
+    monkeypatch.setattr("subprocess.Popen", ForkingPopen)
+
+
+@pytest.fixture
 def blank_figures(monkeypatch):
     """Drawing is slow, so each figure's file is only a mark."""
     mark = b"Matplotlib"

@@ -261,7 +261,7 @@ def test_misuse_names_the_remedy(misuse, message):
         misuse(Projector(small_mlp()))
 
 
-def test_the_projector_does_not_import_avalanche():
+def test_the_projector_does_not_import_avalanche(forking):
     code = (
         "import sys; from avalanche_sd import Projector, SpaceDecoupling, subspace; "
         "print('avalanche' in sys.modules)"

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.running.setup import Setup
 from tests.support import ROOT, two_ranks
 from tests.support.algebra import assert_same_space
+from tests.support.processes import ForkingPopen
 
 pytestmark = pytest.mark.slow
 
@@ -27,15 +29,15 @@ def torchrun(*arguments):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", *map(str, arguments)]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    return subprocess.run(
-        command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=400
-    )
+    options = {"cwd": ROOT, "env": environment, "capture_output": True, "text": True}
+    with patch("subprocess.Popen", ForkingPopen):
+        return subprocess.run(command, timeout=400, **options)
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    finished = torchrun("-m", two_ranks.__name__, folder)
+    finished = torchrun(two_ranks.__file__, folder)
     assert finished.returncode == 0, finished.stderr
     return [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(2)]
 
@@ -91,6 +93,7 @@ def test_a_failure_reaches_every_rank_and_fsdp_is_refused(ranks):
 )
 def test_the_command_line_under_torchrun_equals_one_process(extensions, tmp_path):
     run = ["run", "digits/trgp-sd", "benchmark.first_tasks=2", "train.epochs=2", "--device=cpu"]
+    run += ["model.hidden=[32]", "train.batch_size=128"]
     run.append(f"method.extensions={extensions}")
     run.append("benchmark.validation=0.2")  # which leaves an even number of examples
     finished = torchrun("-m", "avalanche_sd", *run, "--out", tmp_path / "two")
