@@ -43,7 +43,7 @@ from avalanche_sd.protocol import TrainingProtocol, validate
 from avalanche_sd.streams.scenario import scenario_of
 from tests.support.algebra import randn
 from tests.support.fake_device import FAKE, FakeDevice, WaitCounter
-from tests.support.scenarios import MultiHead, accuracy, blobs, network, split
+from tests.support.scenarios import MultiHead, accuracy, blobs, network, online, split
 from tests.support.training import (
     EXACT,
     assert_equal_weights,
@@ -283,6 +283,17 @@ def test_replay_and_lwf_keep_their_effect():
         strategy.train([stream[0]])
         assert max(losses) < 5
     assert trained == [False, True, True, True]
+
+
+@pytest.mark.parametrize("boundaries", [True, False])
+def test_drift_is_corrected_on_an_online_stream(boundaries):
+    data, model = blobs(), nn.Sequential(nn.Linear(12, 12, bias=False), nn.Linear(12, 6))
+    own = [GPMPlugin(threshold=0.5, rebuild_every=32), ClassIncrementalPlugin(drift_ridge=1e-9)]
+    strategy = build(Naive, model, plugins=own)
+    for piece in online(split(data).train_stream, 8, boundaries):
+        strategy.train(piece)
+    means = class_means(model, *data.tensors)  # the drift of linear features is linear
+    torch.testing.assert_close(statistics(strategy)["means"], means, atol=1e-4, rtol=0)
 
 
 def test_imprinting_and_drift_correction():

@@ -12,10 +12,7 @@ from torch import Tensor, nn
 
 from avalanche_sd.engine.core import Core
 from avalanche_sd.errors import InputError, setting
-from avalanche_sd.maths.class_statistics import (
-    ClassStatistics,
-    drift_map,
-)
+from avalanche_sd.maths.class_statistics import ClassStatistics, drift_map
 from avalanche_sd.plugins.backlog import DEFAULT_INTERVAL, Backlog
 from avalanche_sd.plugins.class_incremental import features
 from avalanche_sd.plugins.class_incremental.criteria import check_criterion, trains_all_logits
@@ -24,6 +21,8 @@ from avalanche_sd.plugins.class_incremental.masking import Masking
 from avalanche_sd.plugins.class_incremental.prediction import Prediction
 from avalanche_sd.streams.scenario import classes_in, classes_of, is_online
 from avalanche_sd.utils.classifier_settings import ClassifierSettings
+from avalanche_sd.utils.eval_mode import swapped_values
+from avalanche_sd.utils.module_tree import tensors_of
 from avalanche_sd.utils.nested import map_tensors
 from avalanche_sd.utils.settings import Problem, SettingsError
 
@@ -91,6 +90,8 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         #: The data that is being trained on, and its features from before that.
         self._dataset: Any = None
         self._before: Tensor | None = None
+        #: An online stream's data is not known ahead, so the earlier weights are kept instead.
+        self._earlier: dict[str, Tensor] | None = None
         self._is_stale = self._was_learning = self._has_checked_loss = False
 
     @property
@@ -192,7 +193,7 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         if layer is not None:
             check_width(len(layer.weight), classes)
         self.bind(strategy)
-        if self.is_active and strategy.train_epochs and not is_online(experience):
+        if self.is_active and strategy.train_epochs:
             self._look_ahead(strategy, classes - self.classes)
         if self.is_active and not trains_all_logits(strategy):
             if layer is not None and not self._has_checked_loss:
@@ -302,10 +303,15 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         return AUTOMATIC_RIDGE if is_loose or is_merged else None
 
     def _look_ahead(self, strategy: SupervisedTemplate, new: set[int]) -> None:
-        """Take the features before training, if a setting needs them."""
+        """Take the features or the weights before training, if a setting needs them."""
         assert self._head is not None
         scale = self.settings.imprint_scale if new else None
         corrects = self._drift_ridge(strategy) is not None and self._finished is not None
+        if is_online(strategy.experience):
+            if corrects and self._earlier is None:
+                tensors = tensors_of(strategy.model).items()
+                self._earlier = {name: each.detach().to("cpu", copy=True) for name, each in tensors}
+            return
         if not (scale or corrects):
             return
         chunks = features.labelled_features(strategy, [strategy.adapted_dataset], self._head)
@@ -325,8 +331,9 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
             return
         present, strategy.experience = strategy.experience, self._experience
         try:
+            before = self._features_before(strategy, datasets)
             chunks: Any = features.labelled_features(strategy, datasets, self._head)
-            chunks = chunks if self._before is None else list(chunks)
+            chunks = chunks if before is None else list(chunks)
             parts = (ClassStatistics.of(x, y, self.settings.name == "lda") for x, y in chunks)
             new, old = reduce(ClassStatistics.merged, parts), self._finished
         finally:
@@ -334,11 +341,23 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         # A strategy such as Cumulative trains on the old examples again, and they count only once.
         has_more = self._dataset is not None and len(self._dataset) > len(self._experience.dataset)
         if old is not None and not (has_more and new.includes(old)):
-            if self._before is not None and (ridge := self._drift_ridge(strategy)):
+            if before is not None and (ridge := self._drift_ridge(strategy)):
                 after = torch.cat([each for each, _ in chunks])
-                old = old.mapped(drift_map(self._before, after, ridge))
+                old = old.mapped(drift_map(before, after, ridge))
             new = old.merged(new)
         self._predict_by(new)
+
+    def _features_before(self, strategy: SupervisedTemplate, datasets: list[Any]) -> Tensor | None:
+        if self._earlier is None or self._head is None:
+            return self._before
+        earlier, tensors = self._earlier, tensors_of(strategy.model).items()
+        with swapped_values(
+            (each, earlier[name])
+            for name, each in tensors
+            if name in earlier and earlier[name].shape == each.shape  # a head may have grown
+        ):
+            chunks = features.labelled_features(strategy, datasets, self._head)
+            return torch.cat([each for each, _ in chunks])
 
     def _predict_by(self, statistics: ClassStatistics | None) -> None:
         self._is_stale = False
@@ -347,7 +366,7 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
     def _finish(self) -> None:
         """Keep the present statistics for good, and let go of the data."""
         self._finished = self._prediction.statistics
-        self._experience = self._dataset = self._before = None
+        self._experience = self._dataset = self._before = self._earlier = None
         self._backlog.clear()
 
 
