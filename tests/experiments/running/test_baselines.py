@@ -6,13 +6,17 @@ from tempfile import TemporaryDirectory
 
 import pytest
 import torch
+from avalanche.models import MTSimpleMLP
+from avalanche.training import Naive
+from avalanche.training.plugins import LwFPlugin
 
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.config.method_configs import BASELINES
 from avalanche_sd.experiments.running import baselines
 from tests.support.data_copies import write_cifar_pickles
 from tests.support.runs import QUICK, results_in
-from tests.support.training import relative_change
+from tests.support.scenarios import blobs, split
+from tests.support.training import build, relative_change
 
 OTHERS = [name for name in BASELINES if name not in ("naive", "icarl")]  # which has its own file
 
@@ -43,6 +47,21 @@ def test_a_baseline_ends_with_other_weights_than_naive(method, many_heads):
 @pytest.mark.parametrize("method", OTHERS)
 def test_a_baseline_forgets_less_than_naive(method):
     assert trained(method, False)[1]["bwt"] > trained("naive", False)[1]["bwt"] + 2
+
+
+def test_lwf_with_one_head_has_avalanches_loss_at_one_pass_a_step():
+    tasks, outcomes = split(blobs()).train_stream, []
+    for kind in (baselines.LwF, LwFPlugin):
+        torch.manual_seed(0)
+        model, passes = MTSimpleMLP(12, 8), []
+        model.features[2].p = 0.0  # a second pass would draw another dropout mask
+        model.features.register_forward_pre_hook(
+            lambda *_, passes=passes: passes.append(torch.is_grad_enabled())
+        )
+        build(Naive, model, plugins=[kind(alpha=3)], train_epochs=2).train(tasks)
+        outcomes.append((model.state_dict(), sum(passes)))
+    torch.testing.assert_close(outcomes[0][0], outcomes[1][0])
+    assert [passes for _, passes in outcomes] == [6, 10]
 
 
 def test_gem_without_its_solver_names_the_extra(monkeypatch, capsys, tmp_path):

@@ -69,6 +69,18 @@ class SI(Baseline, plugins.SynapticIntelligencePlugin):
 
 
 class LwF(Baseline, plugins.LwFPlugin):
+    def before_backward(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        """Reuse the step's output if one head serves all tasks. Avalanche would compute it anew."""
+        lwf, (x, *_, tasks) = self.lwf, strategy.mbatch
+        old = lwf.prev_classes_by_task
+        if old.keys() == {0} == set(strategy.experience.task_labels):
+            with torch.no_grad():
+                teacher = avalanche_forward(lwf.prev_model, x, tasks)
+            term = lwf._distillation_loss(strategy.mb_output, teacher, old[0])  # noqa: SLF001
+            strategy.loss += lwf.alpha * term
+        else:
+            super().before_backward(strategy, **kwargs)
+
     def state_bytes(self) -> int:
         return bytes_in(self.lwf.prev_model.state_dict())
 
