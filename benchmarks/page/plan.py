@@ -12,8 +12,9 @@ from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.config.user_methods import resolve_config
 from avalanche_sd.experiments.reports.groups import Group, settings_of
-from avalanche_sd.experiments.reports.result import Result, title_of
+from avalanche_sd.experiments.reports.result import Result
 from avalanche_sd.experiments.running.folder import read_results
+from avalanche_sd.experiments.titles import title_of
 from avalanche_sd.utils.settings import Settings
 
 

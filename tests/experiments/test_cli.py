@@ -152,7 +152,7 @@ def test_bad_input_exits_2_and_writes_nothing(words, message, tmp_path, capsys):
 @pytest.mark.parametrize(
     "override",
     [
-        "seed=" + "[" * 5000,
+        "seed=" + "[" * 600,
         "seed=&a [*a]",
         "a." * 5000 + "a=1",
         "plugins=[{name: a.B, arguments: {a: " + "[" * 260 + "]" * 260 + "}}]",

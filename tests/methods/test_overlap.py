@@ -13,8 +13,8 @@ from avalanche_sd import InputError, Projector, SpaceDecoupling
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.config import documents, yaml_text
 from avalanche_sd.experiments.config.schema import Config
+from avalanche_sd.experiments.reports.benchmarks import benchmarks_in
 from avalanche_sd.experiments.reports.figures import figures_of
-from avalanche_sd.experiments.reports.groups import benchmarks_in
 from avalanche_sd.methods import METHODS
 from tests.support import ROOT
 from tests.support.runs import QUICK, curves_in, results_in

@@ -7,8 +7,8 @@ from pathlib import Path
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.reports import formats
+from avalanche_sd.experiments.reports.benchmarks import benchmarks_in
 from avalanche_sd.experiments.reports.finding import find_runs
-from avalanche_sd.experiments.reports.groups import benchmarks_in
 from avalanche_sd.experiments.reports.tables import tables_of
 
 
@@ -27,7 +27,7 @@ def write(preset, seed, matrix, *overrides, **fields):
         "data": {"sha256": "abc"},
         "config": config.model_dump(mode="json"),
     }
-    file = Path(f"out/{len(list(Path().rglob('*.json')))}/results.json")
+    file = Path(f"out/{len(list(Path().glob('out/[0-9]*')))}/results.json")
     file.parent.mkdir(parents=True)
     file.write_text(json.dumps(results | fields))
     return file

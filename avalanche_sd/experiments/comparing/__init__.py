@@ -1,4 +1,4 @@
-"""The ``compare`` command: plans the runs, checks them all, trains those that remain, reports."""
+"""The ``compare`` command, which trains several methods over seeds and a grid, and reports."""
 
 import sys
 from collections import Counter
@@ -14,8 +14,8 @@ from avalanche_sd.experiments.comparing.job import Job
 from avalanche_sd.experiments.comparing.plan import Request, plan
 from avalanche_sd.experiments.exits import IncompleteError
 from avalanche_sd.experiments.reports import report
+from avalanche_sd.experiments.reports.benchmarks import benchmarks_in, check_base
 from avalanche_sd.experiments.reports.finding import Runs
-from avalanche_sd.experiments.reports.groups import benchmarks_in, check_base
 from avalanche_sd.experiments.reports.selection import NO_VALIDATION, selected
 from avalanche_sd.experiments.running import locks, machine, torchrun
 from avalanche_sd.experiments.running.folder import METHOD_MARK, RunFolder, check_is_folder
@@ -38,7 +38,10 @@ def compare(
     selects: bool = False,
     base: str | None = None,
 ) -> None:
-    """With ``selects``, the grid runs on the first seed, and the other seeds at its best points."""
+    """Train the runs that have not finished, and report on all.
+
+    With ``selects``, the whole grid runs on the first seed, and only its best points on the others.
+    """
     if torchrun.processes() > 1:
         raise InputError("compare starts its own processes. Run it without torchrun.")
     protocol = Path(request.benchmark).stem
@@ -103,11 +106,10 @@ def compare(
 
 def _runner(out: Path, resources: Resources) -> Callable[[Sequence[Job]], Iterator[Job]]:
     """Check the resources, and return a function that runs jobs and yields each as it ends."""
-    if resources.slurm is None:
-        devices = machine.choose_devices(resources.devices)
-        return lambda jobs: local.run_all(jobs, devices, resources.jobs)
-    executor = slurm.executor(out, resources.slurm, resources.jobs)
-    return lambda jobs: slurm.run_all(jobs, executor, resources.devices)
+    if resources.slurm is not None:
+        return slurm.runner(out, resources.slurm, resources.devices, resources.jobs)
+    devices = machine.choose_devices(resources.devices)
+    return lambda jobs: local.run_all(jobs, devices, resources.jobs)
 
 
 def _runs_of(jobs: Sequence[Job]) -> Runs:
@@ -119,7 +121,7 @@ def _runs_of(jobs: Sequence[Job]) -> Runs:
 
 def _best_points(jobs: Sequence[Job]) -> set[str]:
     """Return the points of the grid that a report of these runs chooses."""
-    benchmarks = map(selected, benchmarks_in(_runs_of(jobs).results))
+    benchmarks = selected(benchmarks_in(_runs_of(jobs).results))
     files = {file for each in benchmarks for group in each.groups for file in group.files}
     return {job.point for job in jobs if job.folder.results_file in files}
 

@@ -1,5 +1,7 @@
 """One run of a comparison."""
 
+import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,3 +44,12 @@ class Job:
         lines = log.read_text("utf-8", "replace").strip().splitlines() if log.exists() else []
         last = lines[-1].removeprefix("avalanche-sd: error: ") if lines else "none"
         return f"failed. Last message: {last}"
+
+
+def folder_name(text: str, distinguished_by: str = "") -> str:
+    """Return a name that is safe on any file system, and differs whenever the arguments do."""
+    safe = re.sub(r"[^a-z0-9_.=+-]+", "_", text.lower()).strip(".")[:80]
+    if safe == text and text not in ("report", "slurm") and not distinguished_by:
+        return text
+    digest = hashlib.sha256((text + distinguished_by).encode(errors="replace")).hexdigest()
+    return f"{safe}-{digest[:6]}"

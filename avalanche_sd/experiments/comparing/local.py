@@ -12,14 +12,14 @@ import torch
 from avalanche_sd.experiments.comparing.job import Job
 from avalanche_sd.utils.free_memory import free_memory
 
-#: By default no more runs start than have this much memory each.
+#: By default, only as many runs start at once as can have this much memory each.
 BYTES_PER_RUN = 3e9
 
 
 def run_all(
     jobs: Sequence[Job], devices: Sequence[torch.device], at_once: int | None
 ) -> Iterator[Job]:
-    """Yields each job when it has ended, well or badly."""
+    """Run the jobs, and yield each one when it has finished or failed."""
     at_once = min(len(jobs), at_once or _default_count(devices))
     waiting, free = deque(jobs), deque(devices[n % len(devices)] for n in range(at_once))
     running: dict[subprocess.Popen[bytes], tuple[Job, torch.device]] = {}

@@ -4,11 +4,12 @@ A job that is pre-empted or times out is requeued.
 """
 
 import getpass
+import hashlib
 import shutil
 import subprocess
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -25,23 +26,36 @@ ARRAY_SIZE = 1000
 CORES_BESIDE_A_GPU = 4
 
 
-def executor(out: Path, settings: dict[str, Any], at_once: int | None) -> Any:
-    """Check the Slurm settings and return a submitit executor, without writing any files."""
+def runner(
+    out: Path, settings: dict[str, Any], devices: Sequence[str], at_once: int | None
+) -> Callable[[Sequence[Job]], Iterator[Job]]:
+    """Check the Slurm settings without writing files, and return a function that runs jobs."""
     try:
         import submitit
     except ImportError:
         raise InputError("--slurm needs submitit: pip install 'avalanche-sd[slurm]'.") from None
     if not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
         raise InputError("--slurm: this machine has no Slurm commands. Log in to the cluster.")
-    made = submitit.SlurmExecutor(out.absolute() / "slurm", max_num_timeout=MOST_TIMEOUTS)
+    folder = out.absolute() / "slurm"
+    executor = submitit.SlurmExecutor(_literal(folder), max_num_timeout=MOST_TIMEOUTS)
     defaults = {"job_name": "avalanche-sd", "time": 240, "array_parallelism": at_once or 256}
     if _needs_cores(settings):
         defaults["cpus_per_task"] = CORES_BESIDE_A_GPU
     try:
-        made.update_parameters(**defaults | settings)
+        executor.update_parameters(**defaults | settings)
     except (ValueError, TypeError) as error:
         raise InputError(f"slurm: {' '.join(str(error).split())}") from error
-    return made
+    return lambda jobs: _run_all(jobs, executor, folder, devices[0] if devices else "")
+
+
+def _literal(folder: Path) -> Path:
+    """Return the folder, or where to put a link to it if Slurm would take its path for a pattern.
+
+    Slurm and submitit replace ``%j`` and the like, and submitit has no way to escape them.
+    """
+    plain = next(each for each in (folder, *folder.parents) if not set(str(each)) & {"%", "\\"})
+    link = plain / f".slurm-{hashlib.sha256(bytes(folder)).hexdigest()[:10]}"
+    return folder if plain == folder else link
 
 
 def _needs_cores(settings: dict[str, Any]) -> bool:
@@ -51,18 +65,21 @@ def _needs_cores(settings: dict[str, Any]) -> bool:
     return has_gpu and "cpus" not in str(given)
 
 
-def run_all(jobs: Sequence[Job], executor: Any, devices: Sequence[str]) -> Iterator[Job]:
+def _run_all(jobs: Sequence[Job], executor: Any, folder: Path, device: str) -> Iterator[Job]:
     """Submit the jobs, and yield each one once it has left the queue.
 
     A job that is still queued from an earlier invocation is waited for, not submitted again.
     """
     if not jobs:
         return
+    folder.mkdir(exist_ok=True)
+    if not executor.folder.exists():
+        executor.folder.symlink_to(folder)
     queue = _queue() if any(map(_number_of, jobs)) else set()
     if queue is None:  # the earlier jobs may still run, and must not be submitted twice
         raise InputError("squeue failed, so Slurm may still have these jobs. Try again later.")
     numbers = {job: number for job in jobs if (number := _number_of(job)) in queue}
-    new, device = [job for job in jobs if job not in numbers], devices[0] if devices else ""
+    new = [job for job in jobs if job not in numbers]
     for start in range(0, len(new), ARRAY_SIZE):
         array = new[start : start + ARRAY_SIZE]
         for job, number in zip(array, _submit(array, executor, device), strict=True):
@@ -115,15 +132,8 @@ def _queue() -> set[str] | None:
     Submitit's own status query is not used, since it calls ``sacct``, which needs an accounting
     server.
     """
-    command = [
-        "squeue",
-        "--all",
-        "--noheader",
-        "--array",
-        "--format=%i",
-        f"--user={getpass.getuser()}",
-    ]
-    answer = subprocess.run(command, capture_output=True, text=True)
+    options = ["--all", "--noheader", "--array", "--format=%i", f"--user={getpass.getuser()}"]
+    answer = subprocess.run(["squeue", *options], capture_output=True, text=True)
     return None if answer.returncode else set(answer.stdout.split())
 
 

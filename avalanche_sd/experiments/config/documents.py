@@ -18,10 +18,10 @@ class Source(NamedTuple):
     """A config file merged with all that it extends, and where its settings come from."""
 
     document: Document
-    #: The keys that the user's files set, down to the second level, such as ``train.lr``.
-    written: frozenset[str] = frozenset()
+    #: The part that the user's files set, as opposed to what they inherit from presets.
+    written: Document
     #: The benchmark of the last preset that it extends, or "" if there is none.
-    benchmark: str = ""
+    benchmark: str
 
 
 def load(name: str, overrides: Iterable[str] = ()) -> Document:
@@ -90,17 +90,13 @@ def _resolve(path: Path, children: tuple[Path, ...], budget: yaml_text.Budget) -
         raise InputError(f"{path} extends itself, directly or not. Break the loop.")
     own = presets.derived_document(path) or read(path, budget)
     parents = own.pop("extends", None) or []
-    document, written, benchmark = Source({})
+    document, written, benchmark = Source({}, {}, "")
     for parent in parents if isinstance(parents, list) else [parents]:
         if isinstance(parent, dict | list):
             raise InputError(f"{path}: extends should be a preset, a file, or a list of these.")
         found = _resolve(presets.find_config(str(parent), path.parent), (*children, place), budget)
         document = merge(document, found.document)
-        written, benchmark = written | found.written, found.benchmark or benchmark
+        written, benchmark = merge(written, found.written), found.benchmark or benchmark
     if place.parent.parent == presets.ROOT:
-        benchmark = place.parent.name
-    else:
-        sections = {key: value for key, value in own.items() if isinstance(value, dict)}
-        written |= own.keys() - sections.keys()
-        written |= {f"{key}.{inner}" for key, section in sections.items() for inner in section}
-    return Source(merge(document, own), written, benchmark)
+        return Source(merge(document, own), written, place.parent.name)
+    return Source(merge(document, own), merge(written, own), benchmark)

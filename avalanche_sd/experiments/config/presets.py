@@ -10,6 +10,7 @@ or, if there is no such file, derived from one by a rule:
 This module does not import torch, so that ``--help`` and ``list`` answer at once.
 """
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,18 @@ _WITHOUT_SD = {"naive", "naive-adam", "best", "frozen", "first-task", "icarl", *
 _IN_SD_PAPER = {"cifar100-10", "cifar100-20", "miniimagenet-20"}
 
 
+@cache
 def presets() -> list[str]:
     """Return the names of all presets, sorted by benchmark and then by method."""
     names = set()
     for file in ROOT.glob("*/[!_.]*.yaml"):  # files that start with _ hold shared settings
         names |= {(file.parent.name, method) for method in (file.stem, *_derived_from(file.stem))}
     return [f"{benchmark}/{method}" for benchmark, method in sorted(names)]
+
+
+@cache
+def benchmarks() -> list[str]:
+    return list(dict.fromkeys(name.partition("/")[0] for name in presets()))
 
 
 def find_config(name: str, beside: Path) -> Path:

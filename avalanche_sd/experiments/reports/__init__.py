@@ -5,8 +5,9 @@ import shlex
 from pathlib import Path
 
 from avalanche_sd.experiments.reports import formats
+from avalanche_sd.experiments.reports.benchmarks import benchmarks_in
 from avalanche_sd.experiments.reports.finding import Runs, find_runs
-from avalanche_sd.experiments.reports.groups import benchmarks_in, groups_without_results
+from avalanche_sd.experiments.reports.groups import groups_without_results
 from avalanche_sd.experiments.reports.selection import selected
 from avalanche_sd.experiments.reports.tables import tables_of
 from avalanche_sd.experiments.reports.writing import replace_report
@@ -29,7 +30,7 @@ def report(
     benchmarks = benchmarks_in(runs.results, base)
     if selects:
         failed = groups_without_results(folder / name for name in runs.missing)
-        benchmarks = [selected(benchmark, failed) for benchmark in benchmarks]
+        benchmarks = list(selected(benchmarks, failed))
     tables = tables_of(benchmarks, runs.missing)
     print(f"\n{formats.terminal(tables)}\n", flush=True)
     from avalanche_sd.experiments.reports.figures import figures_of  # slow to import

@@ -11,13 +11,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from avalanche_sd.experiments.reports.groups import Benchmark, Group
+from avalanche_sd.experiments.reports.benchmarks import Benchmark
+from avalanche_sd.experiments.reports.groups import Group
 from avalanche_sd.experiments.reports.tables import printable
 
 #: A figure with more curves or panels cannot be read, so only the best by validation are drawn.
 MOST_GROUPS = 20
 _STYLE: Any = {
-    "text.parse_math": False,  # users' names are mere text
+    "text.parse_math": False,  # a $ in a user's name is no formula
     "text.usetex": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -40,8 +41,10 @@ def figures_of(benchmark: Benchmark) -> Iterator[tuple[str, Figure]]:
     best = sorted(benchmark.groups, key=score, reverse=True)[:MOST_GROUPS]
     groups = [group for group in benchmark.groups if group in best]
     title = printable(benchmark.title)
-    title += f"; {len(groups)} of {len(benchmark.groups)} settings" * (groups != benchmark.groups)
-    title += ". SD is a reconstruction" * any(group.has_sd for group in groups)
+    if len(groups) < len(benchmark.groups):
+        title += f"; {len(groups)} of {len(benchmark.groups)} settings"
+    if any(group.has_sd for group in groups):
+        title += ". SD is a reconstruction"
     drawers = {"accuracy": _curves, "matrix": _matrices, "stability": _trade_off, "spaces": _spaces}
     with mpl.rc_context(_STYLE):
         for name, draw in {**drawers, "overlap": _overlaps}.items():
@@ -76,10 +79,8 @@ def _trade_off(groups: Sequence[Group]) -> Figure:
 
 
 def _matrices(groups: Sequence[Group]) -> Figure:
-    tasks, columns = (
-        len(groups[0].results[0].accuracy_matrix),
-        min(len(groups), 3 + (len(groups) > 9)),
-    )
+    tasks = len(groups[0].results[0].accuracy_matrix)
+    columns = 4 if len(groups) > 9 else min(len(groups), 3)
     rows = ceil(len(groups) / columns)
     figure = Figure((2.7 * columns + 1.6, 2.7 * rows + 0.4))
     matrices = np.full((len(groups), tasks, tasks), np.nan)

@@ -28,9 +28,10 @@ def find_runs(folder: Path) -> Runs:
         if not file.with_name("results.json").exists() and (benchmark := _benchmark_in(file))
     }
     if not results:
-        started = f" These runs failed or have not finished: {abridge(missing)}." * bool(missing)
+        started = f" These runs failed or have not finished: {abridge(missing)}."
         raise InputError(
-            f"{folder} holds no results.json.{started} Let a run finish, or pass its folder."
+            f"{folder} holds no results.json.{started if missing else ''} Let a run finish, or "
+            "pass its folder."
         )
     return Runs(results, missing)
 

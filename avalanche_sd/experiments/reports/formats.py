@@ -20,7 +20,7 @@ _WITHHELD = "The test scores of those settings are left out here. The report's t
 
 
 def terminal(tables: Sequence[Table]) -> str:
-    """Return the tables as plain text. A grid's rows show no test score to choose by."""
+    """Return the tables as plain text. They hide a grid's test scores, lest one tune on them."""
     parts, notes = [], []
     for table in tables:
         parts.append(printable(table.title))
@@ -35,8 +35,10 @@ def terminal(tables: Sequence[Table]) -> str:
         shown = [(rows, others), (scored, scores)]
         for own, headings in shown if len(scored) < len(rows) else reversed(shown):
             parts += [_grid(own, headings, "simple", printable)] if own else []
-        first, withheld = len(table.caveats) + 1, [_WITHHELD] * (len(scored) < len(rows))
-        notes += [*table.notes[:first], *withheld, *table.notes[first:]]
+        own_notes = table.notes
+        if len(scored) < len(rows):  # it follows the first explanation, which is about the grid
+            own_notes.insert(len(table.caveats) + 1, _WITHHELD)
+        notes += own_notes
     notes = list(dict.fromkeys(notes))
     # The name of a run stays on one line.
     wrapper = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
@@ -75,7 +77,7 @@ def comma_separated(tables: Sequence[Table]) -> str:
                         record[f"{heading} std"] = round(cell.deviation, 4)
                 else:
                     record[heading] = inert(cell or "")
-            record["Note"] = "SD is a reconstruction" * ("+SD" in str(record["Method"]))
+            record["Note"] = "SD is a reconstruction" if "+SD" in str(record["Method"]) else ""
             records.append(record)
         records += [
             {"Benchmark": inert(table.title), "Method": inert(run), "Seeds": 0, "Note": MISSING}

@@ -29,7 +29,7 @@ _ESCAPES = {
 def latex(tables: Sequence[Table]) -> str:
     filled = [table for table in tables if table.columns]
     kind = "table" if len(filled) <= _MOST_IN_A_COLUMN else "table*"
-    caption = _CAPTION + " The best is in bold." * any(map(_has_bold, filled))
+    caption = f"{_CAPTION} The best is in bold." if any(map(_has_bold, filled)) else _CAPTION
     if _CLASS_INCREMENTAL in map(_scores, filled):
         caption += (
             " Last is the final accuracy on all classes, and Average its mean over the tasks."
@@ -113,8 +113,9 @@ def _notes(table: Table, names_benchmark: bool) -> list[str]:
             facts.append(f"With stored examples: {', '.join(storing)}.")
         if chosen := [f"{row['Method']}, {row['Chosen']}" for row in rows if row.get("Chosen")]:
             facts.append(f"Chosen on validation data: {'; '.join(chosen)}.")
-    own = " ".join([f"{table.title}."] * (names_benchmark or not table.columns) + facts)
-    return [own, *table.caveats]
+    if names_benchmark or not table.columns:
+        facts.insert(0, f"{table.title}.")
+    return [" ".join(facts), *table.caveats]
 
 
 def _stacked(title: str) -> str:

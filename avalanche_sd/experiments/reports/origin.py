@@ -1,10 +1,9 @@
-"""Where a run came from, as the folders above it tell. Its config has only the final settings."""
+"""Tells from the folders above a run which benchmark and method the user named."""
 
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from avalanche_sd.experiments.config.presets import presets
+from avalanche_sd.experiments.config.presets import benchmarks
 from avalanche_sd.experiments.running.folder import METHOD_MARK
 
 
@@ -20,10 +19,5 @@ def origin_of(file: Path) -> Origin:
     for folder in folders:
         if (mark := folder / METHOD_MARK).is_file():
             return Origin(mark.read_text("utf-8", "replace"), folder.name)
-    # The default folders of run, and those of earlier releases, are named after their preset.
-    return Origin(next((each.name for each in folders if each.name in _protocols()), ""), "")
-
-
-@cache
-def _protocols() -> set[str]:
-    return {name.partition("/")[0] for name in presets()}
+    protocols = benchmarks()  # the default folders of run are named after their preset
+    return Origin(next((each.name for each in folders if each.name in protocols), ""), "")

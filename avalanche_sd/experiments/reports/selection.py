@@ -1,11 +1,13 @@
 """Chooses each method's settings by ACC on validation data. Nothing here reads a test score."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
 from avalanche_sd.errors import InputError
-from avalanche_sd.experiments.reports.groups import Benchmark, Choice, Group
+from avalanche_sd.experiments.reports.benchmarks import Benchmark
+from avalanche_sd.experiments.reports.groups import Choice, Group
 from avalanche_sd.experiments.reports.origin import origin_of
 
 NO_VALIDATION = (
@@ -14,26 +16,28 @@ NO_VALIDATION = (
 )
 
 
-def selected(benchmark: Benchmark, failed: Sequence[Group] = ()) -> Benchmark:
-    """Return the benchmark with one group for each method. A tie goes to the first of them.
+def selected(benchmarks: Sequence[Benchmark], failed: Sequence[Group] = ()) -> Iterator[Benchmark]:
+    """Yield each benchmark with one group for each method. A tie goes to the first of them.
 
     The settings in ``failed`` have no results. They cannot be chosen, but were tried.
     """
-    if not any(group.has_validation for group in benchmark.groups):
-        raise InputError(NO_VALIDATION.format(benchmark.title))
-    protocols = {origin_of(file).protocol for group in benchmark.groups for file in group.files}
-    failed = [group for group in failed if origin_of(group.files[0]).protocol in protocols]
-    winners = []
-    for key, candidates in benchmark.candidates().items():
-        best, seeds = _best_of(candidates)
-        tried = [each.settings for each in candidates]
-        for group in failed:
-            if key in group.search_keys() and group.settings not in tried:
-                tried.append(group.settings)
-        if len(tried) > 1:
-            best.choice = Choice(_edges(best.settings, tried), len(tried), seeds)
-        winners.append(best)
-    return Benchmark(benchmark.title, list(dict.fromkeys(winners)), benchmark.base)
+    failures = defaultdict(list)
+    for group in failed:
+        for key in group.search_keys():
+            failures[key, origin_of(group.files[0]).protocol].append(group)
+    for benchmark in benchmarks:
+        if not any(group.has_validation for group in benchmark.groups):
+            raise InputError(NO_VALIDATION.format(benchmark.title))
+        protocols = {origin_of(file).protocol for group in benchmark.groups for file in group.files}
+        winners = []
+        for key, candidates in benchmark.candidates().items():
+            best, seeds = _best_of(candidates)
+            groups = candidates + [group for each in protocols for group in failures[key, each]]
+            tried = list({repr(sorted(g.settings.items())): g.settings for g in groups}.values())
+            if len(tried) > 1:
+                best.choice = Choice(_edges(best.settings, tried), len(tried), seeds)
+            winners.append(best)
+        yield Benchmark(benchmark.title, list(dict.fromkeys(winners)), benchmark.base)
 
 
 def _best_of(candidates: list[Group]) -> tuple[Group, list[int]]:

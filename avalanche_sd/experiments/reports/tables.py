@@ -1,13 +1,15 @@
-"""A benchmark's table, in no particular format."""
+"""Builds each benchmark's table, independently of the format in which it is written."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
 
 from avalanche_sd.experiments.config.imports import short_name
-from avalanche_sd.experiments.reports.groups import Benchmark, Group
+from avalanche_sd.experiments.reports.benchmarks import Benchmark
+from avalanche_sd.experiments.reports.groups import Group
 from avalanche_sd.experiments.reports.published import published_for
-from avalanche_sd.experiments.reports.result import RECONSTRUCTION, classifier_title
+from avalanche_sd.experiments.titles import RECONSTRUCTION, classifier_title
 
 
 class Number(NamedTuple):
@@ -18,8 +20,12 @@ class Number(NamedTuple):
 
     @classmethod
     def of(cls, values: Iterable[float | None], style: str = "z.1f") -> "Number | None":
+        """Summarise the seeds, or return ``None`` if one of them did not measure this figure."""
+        values = list(values)
         known = [value for value in values if value is not None]
-        return cls(fmean(known), stdev(known) if len(known) > 1 else None, style) if known else None
+        if not known or known != values:
+            return None
+        return cls(fmean(known), stdev(known) if len(known) > 1 else None, style)
 
     def __str__(self) -> str:
         spread = "" if self.deviation is None else f" ± {self.deviation:{self.style.lstrip('+')}}"
@@ -31,7 +37,7 @@ Cell = str | Number | None
 
 class Table(NamedTuple):
     title: str
-    #: By heading. A column without a value is left out.
+    #: The cells of each column, by its heading. A column without any value is left out.
     columns: dict[str, list[Cell]]
     #: What the columns mean, and where their figures come from.
     explanations: list[str]
@@ -85,16 +91,13 @@ def tables_of(benchmarks: Sequence[Benchmark], missing: Mapping[str, str]) -> li
 
     The runs of a benchmark that has no results at all get a table without rows.
     """
-    tables, rest = [], dict(missing)
-    for benchmark in benchmarks:
-        name = benchmark.groups[0].settings["benchmark.name"]
-        own = [run for run in missing if missing[run] == name]
-        rest = {run: rest[run] for run in rest if rest[run] != name}
-        tables.append(_naming(own, _table_of(benchmark)))
-    for name in dict.fromkeys(rest.values()):
-        empty = Table(f"{short_name(name)}, no finished run", {}, [], [])
-        tables.append(_naming([run for run in rest if rest[run] == name], empty))
-    return tables
+    by_name = defaultdict(list)
+    for run, name in missing.items():
+        by_name[name].append(run)
+    tables = [(each.groups[0].settings["benchmark.name"], _table_of(each)) for each in benchmarks]
+    for name in sorted(by_name.keys() - dict(tables).keys()):
+        tables.append((name, Table(f"{short_name(name)}, no finished run", {}, [], [])))
+    return [_naming(by_name[name], table) for name, table in tables]
 
 
 def _naming(missing: list[str], table: Table) -> Table:
@@ -123,7 +126,7 @@ def _table_of(benchmark: Benchmark) -> Table:
         for group in benchmark.groups
         if (figure := published_for(group))
     ]
-    caveats = [RECONSTRUCTION] * any(group.has_sd for group in benchmark.groups)
+    caveats = [RECONSTRUCTION] if any(group.has_sd for group in benchmark.groups) else []
     caveats += [
         f"{file} repeats a seed of {group.label} with other figures, and is left out."
         for group in benchmark.groups
@@ -135,15 +138,13 @@ def _table_of(benchmark: Benchmark) -> Table:
 
 def _row(group: Group) -> dict[str, Cell]:
     results, figure, base = group.results, published_for(group), group.base
-    pairs = [(group.by_seed.get(seed), b) for seed, b in base.by_seed.items()] if base else []
-    gains = [own.acc - other.acc for own, other in pairs if own is not None]
+    others = base.by_seed if base else {}
+    gains = [each.acc - others[each.seed].acc for each in results if each.seed in others]
     base_label = base.label if base else ""
     if 0 < len(gains) < len(results):
         base_label += f", {len(gains)} of the seeds"
     has_classifier = results[0].classifier or results[0].scenario == "class-incremental"
     titles = dict.fromkeys(classifier_title(each.classifier, each.predicts_by) for each in results)
-    # Results of the first releases lack these two figures.
-    has_last = has_classifier and all(each.last_acc is not None for each in results)
     return {
         "Method": group.label,
         "Classifier": " or ".join(titles) if has_classifier else "",
@@ -151,11 +152,11 @@ def _row(group: Group) -> dict[str, Cell]:
         "Seeds": Number(len(results), style=".0f"),
         "Validation": Number.of(each.validation_acc for each in results),
         "Old data": {True: "stored", False: "no", None: "unknown"}[results[0].stores_old_data],
-        "Last": Number.of(each.last_acc for each in results) if has_last else None,
-        "Average": Number.of(each.average_acc for each in results) if has_last else None,
+        "Last": Number.of(each.last_acc for each in results) if has_classifier else None,
+        "Average": Number.of(each.average_acc for each in results) if has_classifier else None,
         "ACC": Number.of(each.acc for each in results),
         "BWT": Number.of(each.bwt for each in results),
-        "FWT": Number.of(each.fwt for each in results) if _all_have_fwt(group) else None,
+        "FWT": Number.of(each.fwt for each in results),
         "Published ACC": figure and Number(figure.acc, style=".2f"),
         "Published BWT": figure and Number(figure.bwt),
         "Learning": Number.of(each.learning_accuracy for each in results),
@@ -166,11 +167,6 @@ def _row(group: Group) -> dict[str, Cell]:
         "Peak MB": _megabytes((each.peak_memory_bytes for each in results), ".0f"),
         "State MB": _megabytes((each.state_bytes for each in results), ".2f"),
     }
-
-
-def _all_have_fwt(group: Group) -> bool:
-    """Return false if a seed is from a release that did not measure it."""
-    return all(result.fwt is not None for result in group.results)
 
 
 def _chosen(group: Group) -> str:
@@ -188,7 +184,9 @@ def _on_choices(groups: Sequence[Group]) -> list[str]:
         f"{label}, among {choice.candidates} with seed {', '.join(map(str, choice.seeds))}"
         for label, choice in choices.items()
     ]
-    notes = [f"Chosen: the settings with the best validation ACC. {'; '.join(ways)}."] * bool(ways)
+    if not ways:
+        return []
+    notes = [f"Chosen: the settings with the best validation ACC. {'; '.join(ways)}."]
     if at_edge := [label for label, choice in choices.items() if any(choice.edges.values())]:
         notes.append(
             f"At the edge of the grid: {'; '.join(at_edge)}. A better value may lie beyond it, so "

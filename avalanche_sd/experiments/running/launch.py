@@ -17,9 +17,9 @@ from avalanche_sd.experiments.config.method_configs import Imported
 from avalanche_sd.experiments.config.presets import presets
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.config.user_methods import resolve_config
-from avalanche_sd.experiments.reports.summary import summarise
 from avalanche_sd.experiments.running import machine, torchrun
 from avalanche_sd.experiments.running.folder import RunFolder, read_results
+from avalanche_sd.experiments.running.summary import summarise
 from avalanche_sd.utils.distributed import Peers
 
 DEMONSTRATION = ("digits/naive", "digits/gpm", "digits/gpm-sd")

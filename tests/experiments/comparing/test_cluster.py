@@ -2,16 +2,17 @@
 
 import errno
 import os
+import re
 import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from avalanche_sd import InputError, load_run
+from avalanche_sd.cli import main
 from avalanche_sd.experiments.comparing import local, slurm
 from avalanche_sd.experiments.comparing.job import Job
 from avalanche_sd.experiments.config import documents
@@ -62,44 +63,65 @@ def test_without_flock_a_live_jobs_lock_holds(number, monkeypatch):
         pass
 
 
-class Cluster:
-    """Job 7 is in a hidden partition. Each query ends in the next of ``states``."""
-
-    def __init__(self, monkeypatch, *states):
-        self.states, self.submitted = list(states), []
-        monkeypatch.setattr(slurm, "subprocess", SimpleNamespace(run=self.squeue))
-        monkeypatch.setattr(slurm, "SECONDS_BETWEEN_POLLS", 0)
-        config = Config(**documents.load("digits/gpm"))
-        self.job = Job("gpm", config, RunFolder(Path("out"), config), None)
-        self.job.folder.write_config()
-        Path("out/.slurm-job").write_text("7")
-
-    def squeue(self, command, **_):
-        state = self.states.pop(0)
-        listed = "7\n" * (state == "running" and "--all" in command)
-        return subprocess.CompletedProcess(command, int(state == "no answer"), listed)
-
-    def map_array(self, function, arguments):
-        self.submitted += arguments
-        return [SimpleNamespace(job_id="8")]
-
-    def compare(self):
-        return list(slurm.run_all([self.job], self, []))
+#: Slurm's commands. The one job is in a hidden partition, and each query takes the next state.
+COMMANDS = {
+    "srun": "",
+    "sbatch": 'cat "$1" >> submitted.sh; echo Submitted batch job 7',
+    "squeue": """read state < states; tail -n +2 states > rest; mv rest states
+        case "$state $*" in running*--all*) echo 7;; silent*) exit 1;; esac""",
+}
 
 
-def test_a_job_in_a_hidden_partition_is_waited_for_through_a_failed_query(monkeypatch):
-    cluster = Cluster(monkeypatch, "running", "running", "no answer", "running", "ended")
-    assert cluster.compare() == [cluster.job]
-    assert (cluster.states, cluster.submitted) == ([], [])
+@pytest.fixture
+def on_slurm(monkeypatch, blank_figures):
+    """Compare one run on a Slurm that never starts it. Return the status and all job scripts."""
+    Path("bin").mkdir()
+    for name, script in COMMANDS.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
+        Path("bin", name).chmod(0o700)
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=os.pathsep)
+    monkeypatch.setattr(slurm, "SECONDS_BETWEEN_POLLS", 0)
+
+    def compare(*words, states="ended"):
+        Path("states").write_text(states.replace(" ", "\n") + "\n")
+        status = main(["compare", "digits", "--methods=naive", "--seeds=0", "--slurm", *words])
+        assert not Path("states").read_text()
+        return status, Path("submitted.sh").read_text()
+
+    return compare
 
 
-def test_a_job_is_submitted_again_only_once_it_is_known_to_have_ended(monkeypatch):
-    cluster = Cluster(monkeypatch, "no answer", "ended", "ended")
-    with pytest.raises(InputError, match="squeue failed"):
-        cluster.compare()
-    assert not cluster.submitted
-    cluster.compare()
-    assert len(cluster.submitted) == 1
+def test_a_job_is_submitted_again_only_once_it_is_known_to_have_ended(on_slurm, capsys):
+    _, script = on_slurm()
+    assert on_slurm(states="running running silent running ended") == (1, script)
+    assert on_slurm(states="silent") == (2, script)
+    assert "squeue failed" in capsys.readouterr().err
+    assert on_slurm(states="ended ended") == (1, script * 2)
+
+
+@pytest.mark.parametrize("out", ["plain", "runs/50%j_%a/100%", "back\\slash"])
+def test_slurm_takes_no_part_of_out_for_a_pattern(out, on_slurm):
+    _, script = on_slurm(f"--out={out}")
+    logs = re.findall(r"#SBATCH --(?:output|error)=(.*)", script)
+    (folder,) = {Path(log).parent for log in logs}
+    assert not set(str(folder)) & {"%", "\\"}
+    assert folder.resolve() == Path(out, "slurm").resolve()
+    assert Path(out, "slurm", "7_submitted.pkl").is_file()
+
+
+@pytest.mark.parametrize(
+    ("settings", "cores"),
+    [
+        ("", []),
+        ("gpus_per_node=1", ["4"]),
+        ("gres=gpu:a100:1", ["4"]),
+        ("gpus_per_node=1 cpus_per_task=2", ["2"]),
+        ("gpus_per_task=1 cpus_per_gpu=6", []),
+    ],
+)
+def test_a_slurm_job_with_a_gpu_gets_several_cores(settings, cores, on_slurm):
+    _, script = on_slurm(*(f"slurm.{each}" for each in settings.split()))
+    assert re.findall(r"--cpus-per-task=(\d+)", script) == cores
 
 
 def test_nccl_waits_for_hours_while_the_first_rank_decodes(monkeypatch):
@@ -127,39 +149,47 @@ def test_loading_a_run_leaves_the_generators_of_gpus_alone(monkeypatch):
     assert seeds == [5]
 
 
+@pytest.fixture
+def workers(monkeypatch):
+    """Run four jobs in stand-in processes, of which the first is slow. Return these in order."""
+    started = []
+
+    class Process:
+        returncode = None
+
+        def __init__(self, command, env, **_):
+            self.device, self.threads = command[-1], env["OMP_NUM_THREADS"]
+            self.beside = [each.device for each in started if each.returncode is None]
+            started.append(self)
+
+        def poll(self):
+            self.returncode = None if self is started[0] and len(started) < 4 else 0
+            return self.returncode
+
+        communicate = poll
+
+    def run(devices, at_once):
+        config = Config(**documents.load("digits/gpm"))
+        job = Job("gpm", config, RunFolder(Path("out"), config), None)
+        job.folder.write_config()
+        monkeypatch.setattr(subprocess, "Popen", Process)
+        assert len(list(local.run_all([job] * 4, list(map(torch.device, devices)), at_once))) == 4
+        return started
+
+    return run
+
+
+def test_each_gpu_gets_one_run_at_a_time(workers):
+    found = [(each.device, each.beside) for each in workers(["cuda:0", "cuda:1"], None)]
+    assert found == [("cuda:0", []), *[("cuda:1", ["cuda:0"])] * 3]
+
+
 @pytest.mark.parametrize(
     ("device", "chosen", "expected"), [("cuda", None, "8"), ("cpu", None, "1"), ("cuda", "3", "3")]
 )
-def test_runs_on_gpus_share_the_cores(device, chosen, expected, monkeypatch):
-    threads = []
-
-    def start(command, env, **_):
-        threads.append(env["OMP_NUM_THREADS"])
-        return SimpleProcess()
-
-    class SimpleProcess:
-        returncode = 0
-        poll = communicate = lambda self: 0
-
+def test_runs_on_gpus_share_the_cores(device, chosen, expected, workers, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     if chosen:
         monkeypatch.setenv("OMP_NUM_THREADS", chosen)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
-    monkeypatch.setattr(subprocess, "Popen", start)
-    list(local.run_all([Cluster(monkeypatch).job] * 3, [torch.device(device)], 2))
-    assert threads == [expected] * 3
-
-
-@pytest.mark.parametrize(
-    ("settings", "cores"),
-    [
-        ({}, None),
-        ({"gpus_per_node": 1}, 4),
-        ({"gres": "gpu:a100:1"}, 4),
-        ({"gpus_per_node": 1, "cpus_per_task": 2}, 2),
-        ({"gpus_per_task": 1, "cpus_per_gpu": 6}, None),
-    ],
-)
-def test_a_slurm_job_with_a_gpu_gets_several_cores(settings, cores, monkeypatch):
-    monkeypatch.setattr("shutil.which", lambda name: name)
-    assert slurm.executor(Path("out"), settings, None).parameters.get("cpus_per_task") == cores
+    assert {each.threads for each in workers([device], 2)} == {expected}

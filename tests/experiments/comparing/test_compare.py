@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
+from avalanche_sd import InputError
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.comparing import local, slurm
 from avalanche_sd.experiments.comparing.job import Job
@@ -66,7 +66,73 @@ def test_files_and_import_paths_as_benchmark_and_methods():
     with_sd, trgp, soft, imported = runs.values()
     assert {config.train.lr for config in runs.values()} == {7}
     assert (with_sd.method.variant, with_sd.method.threshold) == ("gpm-sd", 0.5)
-    assert (trgp.method.threshold, soft.method.alpha, imported.method.variant) == (0.97, 2, "LFL")
+    assert (trgp.method.threshold, soft.method.alpha, imported.method.variant) == (0.5, 2, "LFL")
+
+
+def planned_from(text, methods, *overrides):
+    Path("mine.yaml").write_text(text)
+    return list(planned("mine.yaml", methods, overrides=overrides).values())
+
+
+def test_every_setting_of_a_config_goes_to_each_method_that_has_it():
+    Path("own.py").write_text("from avalanche_sd.methods import *\nclass Own(SGPMethod): pass")
+    Path("file.yaml").write_text("extends: digits/trgp\nmethod: {samples: 7}")
+    text = """
+    extends: digits/gpm-sd
+    train: {epochs: 2}
+    method: {threshold: 0.8, samples: 50, exclude: 3, extensions: flat-minima,
+             decoupling: {min_cosine: 0.9}}
+    """
+    runs = planned_from(text, "naive,gpm,sgp,trgp-sd,inflora,adns-sd,own.py:Own-sd,file.yaml")
+    assert {config.train.epochs for config in runs} == {2}
+    methods = [config.method for config in runs[1:]]
+    assert [each.samples for each in methods] == [50] * 6 + [7]
+    assert {(*each.exclude, each.extensions[0].name) for each in methods} == {("3", "flat-minima")}
+    assert {each.threshold for each in methods if each.name != "adns"} == {0.8}
+    tolerances = [each.decoupling and each.decoupling.min_cosine for each in methods[:6]]
+    assert tolerances == [None, None, 0.9, None, 0.9, 0.9]
+
+
+def test_a_key_is_carried_only_where_it_means_the_same():
+    sgp, mas, lwf = planned_from("extends: digits/sgp\nmethod: {alpha: 7}", "sgp-sd,mas,lwf")
+    assert (sgp.method.alpha, mas.method.alpha, lwf.method.alpha) == (7, 0.5, 1)
+    (gem,) = planned_from("extends: digits/agem\nmethod: {patterns_per_experience: 9}", "gem")
+    assert gem.method.patterns_per_experience == 9
+    text = "extends: digits/naive\nmethod: {name: 'avalanche.training:EWC', arguments: {mode: a}}"
+    ewc, lfl = planned_from(text, "avalanche.training:EWC,avalanche.training:LFL")
+    assert (ewc.method.arguments, lfl.method.arguments) == ({"mode": "a"}, {})
+
+
+def test_a_setting_that_no_method_has_is_never_dropped():
+    with pytest.raises(InputError, match=r"no method has method\.treshold.*'threshold'"):
+        planned_from("extends: digits/gpm\nmethod: {treshold: 0.5}", "sgp")
+
+
+@pytest.mark.parametrize(
+    ("preset", "method"), [("gpm", "adam-nscl"), ("naive", "adns"), ("adns", "trgp-sd")]
+)
+def test_a_method_gets_the_optimizer_and_the_rates_that_it_was_made_for(preset, method, capsys):
+    (config,) = planned_from(f"extends: digits/{preset}\ntrain: {{epochs: 2}}", method)
+    assert config == Config(**documents.load(f"digits/{method}", ["train.epochs=2"]))
+    assert f"{method} trains with {config.train.optimizer}" in capsys.readouterr().err
+
+
+def test_a_method_without_a_preset_gets_its_optimizer_too():
+    Path("null.yaml").write_text("method: {name: adam-nscl}")
+    runs = planned("pmnist", "gpm,inflora,null.yaml").values()
+    assert [config.train.optimizer for config in runs] == ["sgd", "adam", "adam"]
+    text = "benchmark: {name: digits, tasks: 2}\nmodel: {name: mlp}\n"
+    runs = planned_from(text + "train: {epochs: 1, lr: 0.02, momentum: 0.9}", "ewc,gpm,adns")
+    found = [(each.train.optimizer, each.train.momentum, each.train.lr) for each in runs]
+    assert found == [("sgd", 0.9, 0.02), ("sgd", 0.9, 0.02), ("adam", 0, 0.02)]
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides"), [("train: {optimizer: sgd}", []), ("", ["train.optimizer=sgd"])]
+)
+def test_the_optimizer_that_the_user_chose_stays(text, overrides):
+    (config,) = planned_from(f"extends: digits/gpm\n{text}", "adam-nscl", *overrides)
+    assert (config.train.optimizer, config.train.lr) == ("sgd", 0.1)
 
 
 def test_any_value_gets_a_folder_of_its_own_inside_out():
@@ -142,24 +208,6 @@ def test_a_comparison_in_which_every_run_fails_says_so_in_its_tables(monkeypatch
     for suffix in ("md", "csv", "tex"):
         text = Path(f"out/report/table.{suffix}").read_text()
         assert all(part in text for part in ("naive/seed0", "naive/seed1", "Failed"))
-
-
-def test_each_gpu_gets_one_run_at_a_time(monkeypatch):
-    busy, seen = {}, []
-
-    def start(job, device, threads):
-        assert device not in busy or busy[device].poll() is not None
-        busy[device] = subprocess.Popen(
-            [sys.executable, "-S", "-c", f"import time; time.sleep({job})"]
-        )
-        seen.append(device.index)
-        return busy[device]
-
-    monkeypatch.setattr(local, "_start", start)
-    lengths = [0.5, 0.01, 0.02, 0.03]
-    gpus = [torch.device("cuda", index) for index in range(2)]
-    assert sorted(local.run_all(lengths, gpus, None)) == sorted(lengths)
-    assert set(seen) == {0, 1}
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
-import subprocess
+import multiprocessing
+import signal
 import sys
 
+import psutil
 import pytest
 import yaml
 
@@ -81,7 +83,7 @@ def chain_of_aliases(length):
     ("text", "message"),
     [
         ("# " + "x" * 300_000, "larger than 256 kB"),
-        ("a: " + "[" * 2000, "nests too deeply"),
+        ("a: " + "[" * 600, "nests too deeply"),
         ("a: &a [*a]", "contains itself"),
         ("train: &a {lr: *a}", "contains itself"),
         ("a: &a !!pairs [b: *a]", "contains itself"),
@@ -107,21 +109,15 @@ def doubling(first, later):
     return "\n".join([f"a0: &a0 {first}", *lines])
 
 
-#: Loads each file with 2 seconds of processor time and 100 MB more than the imports took.
-CAPPED = """
-import pathlib, psutil, resource, signal, sys
-from avalanche_sd import InputError
-from avalanche_sd.experiments.config import documents
-room = psutil.Process().memory_info().vms + 100_000_000
-resource.setrlimit(resource.RLIMIT_AS, (room, room))
-for name in sys.argv[1:]:
+def load_capped(file):
+    """Exit with 0 if the file is refused within 2 seconds of processor time and 100 MB."""
+    import resource
+
+    room = psutil.Process().memory_info().vms + 100_000_000
+    resource.setrlimit(resource.RLIMIT_AS, (room, room))
     signal.setitimer(signal.ITIMER_VIRTUAL, 2)
-    try:
-        documents.load(name)
-    except InputError as error:
-        print(error)
-signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-"""
+    with pytest.raises(InputError, match="larger than 256 kB"):
+        documents.load(str(file))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
@@ -138,9 +134,13 @@ def test_a_config_that_expands_is_refused_under_a_cap_on_memory_and_time(tmp_pat
     parts |= {"parents40": "seed: 1", "large": f"a: &a {'x' * 1000}\nb: [{'*a, ' * 200}]"}
     for name, text in (files | parts).items():
         (tmp_path / name).write_text(text)
-    command = [sys.executable, "-c", CAPPED, *(tmp_path / name for name in files)]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    assert ["larger than 256 kB" in line for line in lines] == [True] * len(files)
+    for name in files:
+        child = multiprocessing.get_context("fork").Process(
+            None, load_capped, args=[tmp_path / name]
+        )
+        child.start()
+        child.join()
+        assert child.exitcode == 0, name
 
 
 def test_aliases_and_merges_within_the_limit_are_read(tmp_path):

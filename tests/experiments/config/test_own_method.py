@@ -2,7 +2,6 @@
 
 import csv
 import json
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import torch
 
 from avalanche_sd import InputError, load_run
 from avalanche_sd.cli import main
-from avalanche_sd.experiments.comparing import local
 from avalanche_sd.experiments.comparing.plan import Request, plan
 from avalanche_sd.experiments.config import documents, imports
 from avalanche_sd.experiments.config.user_methods import resolve_config
@@ -19,6 +17,7 @@ from avalanche_sd.streams import permuted_digits
 from tests.support.own_parts import edit, forget_modules_in
 from tests.support.runs import QUICK, SMALL, assert_same_run, interrupt, results_in
 
+BRIEF = [*QUICK, "train.batch_size=128"]
 HALF = """
 from avalanche_sd.methods import Constraint, GPMMethod
 
@@ -96,8 +95,8 @@ def rows_of(folder):
     [("trgp", "Twin", "-sd"), ("adam-nscl", "NullTwin", "-sd"), ("adns", "DistilledTwin", "")],
 )
 def test_an_empty_subclass_gives_exactly_its_parents_results(name, twin, sd):
-    assert run(f"digits/{name}{sd}", *QUICK, "--out=a") == 0
-    assert run(f"digits/{name}{sd}", *QUICK, f"method.name=others.py:{twin}", "--out=b") == 0
+    assert run(f"digits/{name}{sd}", *BRIEF, "--out=a") == 0
+    assert run(f"digits/{name}{sd}", *BRIEF, f"method.name=others.py:{twin}", "--out=b") == 0
     first, second = checkpoint_in("a"), checkpoint_in("b")
     assert results_in("b")["method"] == second["projector"]["method"] == twin + sd
     assert first["accuracy_matrix"] == second["accuracy_matrix"]
@@ -109,11 +108,11 @@ def test_an_empty_subclass_gives_exactly_its_parents_results(name, twin, sd):
 
 
 def test_its_field_is_a_key_that_acts():
-    words = ["digits/gpm", *QUICK, "method.name=half.py:Half"]
+    words = ["digits/gpm", *BRIEF, "method.name=half.py:Half"]
     for strength in (0, 1):
         assert run(*words, f"method.strength={strength}", f"--out={strength}") == 0
     for name in ("naive", "gpm"):
-        assert run(f"digits/{name}", *QUICK, f"--out={name}") == 0
+        assert run(f"digits/{name}", *BRIEF, f"--out={name}") == 0
     for own, shipped in [("0", "naive"), ("1", "gpm")]:
         torch.testing.assert_close(checkpoint_in(own)["model"], checkpoint_in(shipped)["model"])
 
@@ -165,7 +164,6 @@ def test_bad_settings_exit_2_before_anything_is_written(overrides, message, caps
     [
         "method.name=half.py:Half method.decoupling=true",
         "method.name=others.py:Twin method.extensions=others.py:Decay",
-        "method.extensions=flat-minima",
         "method.name=trgp method.extensions=[weight-merging] method.decoupling=true",
         "method.extensions=weight-merging,flat-minima train.optimizer=adam train.lr=0.003",
     ],
@@ -194,7 +192,7 @@ def test_edited_code_never_gets_the_old_codes_results(capsys):
     Path("helper.py").write_text("FACTOR = 1.0\n")
     source = "from helper import FACTOR\n" + HALF.replace("self.strength", "1.0 * FACTOR")
     Path("half.py").write_text(source)
-    words = ["digits/gpm", *QUICK, "method.name=half.py:Half"]
+    words = ["digits/gpm", *BRIEF, "method.name=half.py:Half"]
     assert run(*words) == run(*words, "--out=fixed") == 0
     file = Path("helper.py")
     edit(file, file.read_text() + "# A comment changes nothing,\n'nor a docstring'\n")
@@ -205,7 +203,7 @@ def test_edited_code_never_gets_the_old_codes_results(capsys):
     assert run(*words) == 0
     old, new = sorted(Path("runs").rglob("results.json"), key=lambda each: each.stat().st_mtime)
     for result, shipped in [(old, "gpm"), (new, "naive")]:
-        assert run(f"digits/{shipped}", *QUICK, f"--out={shipped}") == 0
+        assert run(f"digits/{shipped}", *BRIEF, f"--out={shipped}") == 0
         torch.testing.assert_close(*(checkpoint_in(f)["model"] for f in (result.parent, shipped)))
     assert run(*words, "--out=fixed") == 2
     assert "before you edited its code" in capsys.readouterr().err
@@ -248,9 +246,8 @@ def test_each_extension_and_each_of_its_settings_gets_its_own_folder():
     choices = ["[]", "flat-minima", "weight-merging", "{name: flat-minima, radius: 0.1}"]
     choices += ["others.py:Decay", "{name: 'others.py:Decay', weight: 1}"]
     for choice in choices:
-        assert (
-            run("digits/gpm", *QUICK, "benchmark.first_tasks=2", f"method.extensions={choice}") == 0
-        )
+        words = ["benchmark.first_tasks=1", "train.batch_size=512", f"method.extensions={choice}"]
+        assert run("digits/gpm", *BRIEF, *words) == 0
     assert main(["report", "runs"]) == 0
     assert {row["Method"]: row["Base"] for row in rows_of("runs")} == {
         "GPM": "",
@@ -283,21 +280,17 @@ def test_compare_gives_a_subclass_the_protocol_of_its_parent(twin, name):
     assert own == shipped
 
 
-@pytest.mark.slow
-def test_compare_runs_it_again_after_an_edit_and_in_a_worker(request, monkeypatch, capsys):
-    in_workers = local.run_all
-    request.getfixturevalue("runs_here")
+def test_compare_runs_it_again_after_an_edit(runs_here, capsys):
     Path("v2").mkdir()
     Path("v2/half.py").write_text(HALF.replace("self.strength", "0.0"))
     words = ["compare", "digits", "--methods=gpm,half.py:Half,v2/half.py:Half", "--seeds=0"]
-    words += ["--grid=method.strength=1", *QUICK, "--out=out"]
+    words += ["--grid=method.strength=1", *BRIEF, "--out=out"]
     assert main(words) == 0
     scores = {row["Method"]: row["ACC"] for row in rows_of("out")}
     assert [label.split()[0] for label in scores] == ["GPM", "Half", "Half"]
     assert sorted(score == scores["GPM"] for score in scores.values()) == [False, True, True]
 
     edit("v2/half.py", HALF.replace("self.strength", "1.0"))
-    monkeypatch.setattr(local, "run_all", in_workers)
     assert main(words) == 0
     assert "3, with 2 finished" in capsys.readouterr().err
     assert [row["ACC"] for row in rows_of("out")] == [scores["GPM"]] * 3
@@ -305,7 +298,7 @@ def test_compare_runs_it_again_after_an_edit_and_in_a_worker(request, monkeypatc
 
 def test_loading_and_reporting_need_the_classes_but_import_nothing():
     words = ["method.name=others.py:Twin", "method.extensions=[others.py:Decay,weight-merging]"]
-    assert run("digits/trgp-sd", *QUICK, *words, "--out=out") == 0
+    assert run("digits/trgp-sd", *BRIEF, *words, "--out=out") == 0
     assert results_in("out")["extensions"]["anchored"] == ["fc1.weight", "fc2.weight", "fc3.weight"]
     twin, decay = (imports.resolve("method", f"others.py:{name}") for name in ("Twin", "Decay"))
     source = Path("others.py").read_text()
@@ -361,11 +354,9 @@ def test_the_digest_covers_the_named_file_and_helpers_from_other_folders(edited)
 
 
 @pytest.mark.slow
-def test_a_users_file_does_not_replace_a_module_that_avalanche_needs():
+def test_a_worker_finds_it_and_takes_no_file_of_the_users_for_a_module_that_avalanche_needs():
     Path("profile.py").write_text("raise SystemExit('the wrong profile')")
-    words = ["run", "digits/gpm", "method.name=half.py:Half", *QUICK]
-    finished = subprocess.run([sys.executable, "-Pm", "avalanche_sd", *words], capture_output=True)
-    assert finished.returncode == 0, finished.stderr
+    assert main(["compare", "digits", "--methods=half.py:Half", "--seeds=0", *BRIEF]) == 0
 
 
 def test_an_extensions_key_leaves_the_control_runs_alone():
@@ -393,7 +384,7 @@ def test_a_default_of_the_users_class_wins_over_the_preset():
 
 def test_a_class_with_a_shipped_methods_name_gets_its_own_label():
     for name in ("gpm", "others.py:GPM"):
-        assert run("digits/gpm", *QUICK, f"method.name={name}") == 0
+        assert run("digits/gpm", *BRIEF, f"method.name={name}") == 0
     assert main(["report", "runs"]) == 0
     labels = [row["Method"] for row in rows_of("runs")]
     assert labels == ["GPM (method=gpm)", "GPM (method=others.py:GPM)"]

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sys
+from itertools import count, product
 from pathlib import Path
 
 import pytest
@@ -11,12 +13,13 @@ from avalanche_sd.cli import main
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.reports import figures, formats
+from avalanche_sd.experiments.reports.benchmarks import benchmarks_in
 from avalanche_sd.experiments.reports.finding import find_runs
-from avalanche_sd.experiments.reports.groups import benchmarks_in
 from avalanche_sd.experiments.reports.published import FIGURES
 from avalanche_sd.experiments.running.folder import RunFolder
 from tests.support import ROOT
 from tests.support.made_up_results import rows, tables, write
+from tests.support.runs import results_in
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
 
@@ -85,6 +88,46 @@ def test_rows_say_what_sets_them_apart_and_pair_with_their_like():
     assert [table.title for table in tables()] == ["digits, 2 tasks, mlp", "pmnist, 2 tasks, mlp"]
     assert rows()["GPM+SD (lr=0.2)"]["Base"] == "GPM (lr=0.2)"
     assert rows()["GPM+SD (lr=0.2)"]["Gain"] == "1.0"
+
+
+def write_grid(rates):
+    """Write two methods over a grid, in which some points have no results."""
+    for rate in rates:
+        for preset in ("digits/gpm", "digits/gpm-sd"):
+            file = write(preset, 0, [[50], [50, rate]], f"train.lr={rate}", validation_acc=rate)
+            if rate % 9 == 0:
+                file.with_name("run.yaml").write_text(json.dumps(results_in(file.parent)["config"]))
+                file.unlink()
+
+
+def test_in_a_large_grid_each_row_pairs_with_the_same_settings():
+    for rate, threshold in product(range(1, 6), [0.5, 0.6, 0.7, 0.8, 0.9]):
+        words = [f"train.lr={rate}", f"method.threshold={threshold}"]
+        write("digits/gpm", 0, [[50], [50, 10 * rate + threshold]], *words)
+        write("digits/gpm-sd", 0, [[50], [50, 10 * rate + threshold + 2]], *words, "train.clip=1")
+    pairs = [row for row in rows().values() if "+SD" in row["Method"]]
+    assert [row["Base"] for row in pairs] == [row["Method"].replace("+SD", "") for row in pairs]
+    assert [row["Gain"] for row in pairs] == ["1.0"] * 25
+
+
+def test_a_reports_work_grows_in_proportion_to_its_runs(monkeypatch):
+    monkeypatch.setattr(figures, "figures_of", lambda benchmark: ())  # they show at most 20 rows
+
+    def calls(*words):
+        counter = count()
+        sys.setprofile(lambda *_: next(counter))
+        try:
+            assert main(["report", "out", *words]) == 0
+        finally:
+            sys.setprofile(None)
+        return next(counter)
+
+    write_grid(range(1, 19))
+    main(["report", "out"])  # imports and caches do not count
+    few = calls(), calls("--select=validation")
+    write_grid(range(19, 55))
+    many = calls(), calls("--select=validation")
+    assert max(b / a for a, b in zip(few, many, strict=True)) < 3.15
 
 
 def test_a_published_figure_stands_only_beside_its_own_protocol():
@@ -157,14 +200,11 @@ def test_every_format_names_the_runs_without_results(capsys):
 
 
 @pytest.mark.usefixtures("blank_figures")
-@pytest.mark.parametrize("is_listed", [True, False])
-def test_a_report_replaces_the_last_one_and_nothing_else(is_listed):
+def test_a_report_replaces_the_last_one_and_nothing_else():
     write("digits/naive", 0, [[50], [50, 50]])
     other = write("pmnist/gpm", 0, [[50], [50, 50]])
     assert main(["report", "out"]) == 0
     assert Path("out/report/2-spaces.pdf").exists()
-    if not is_listed:  # as the first release left it
-        Path("out/report/.report-files").unlink()
     other.unlink()
     Path("out/report/spaces.png").write_text("mine")
     assert main(["report", "out"]) == 0
@@ -177,10 +217,10 @@ def test_a_report_replaces_the_last_one_and_nothing_else(is_listed):
 @pytest.mark.parametrize("name", ["accuracy.png", "table.csv"])
 def test_a_report_overwrites_no_file_of_the_users(name, capsys):
     write("digits/naive", 0, [[50], [50, 50]])
-    Path(name).write_text("mine, by Matplotlib")
+    Path(name).write_text("mine")
     assert main(["report", "out", "--out=."]) == 2
-    assert f"holds {name}, which no report wrote" in capsys.readouterr().err
-    assert Path(name).read_text() == "mine, by Matplotlib"
+    assert f"holds {name}, which no report has listed" in capsys.readouterr().err
+    assert Path(name).read_text() == "mine"
 
 
 def test_a_repeated_seed_counts_once_and_is_named_if_it_differs():

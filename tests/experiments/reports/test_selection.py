@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.schema import Config
-from avalanche_sd.experiments.reports.groups import Benchmark, Group
+from avalanche_sd.experiments.reports.benchmarks import Benchmark
+from avalanche_sd.experiments.reports.groups import Group
 from avalanche_sd.experiments.reports.result import Result
 from avalanche_sd.experiments.reports.selection import selected
 from avalanche_sd.experiments.running.folder import METHOD_MARK, RunFolder
@@ -76,7 +77,7 @@ def test_no_test_score_affects_the_choice(scores):
         for rate, ((validation, _), acc) in enumerate(zip(scores, tests, strict=True)):
             result = Result.model_construct(acc=acc, validation_acc=validation)
             groups.append(Group("gpm", {"train.lr": rate}, {0: result}, files=[Path("x")]))
-        (best,) = selected(Benchmark("", groups)).groups
+        (best,) = next(selected([Benchmark("", groups)])).groups
         return best.settings["train.lr"]
 
     validations, tests = zip(*scores, strict=True)

@@ -12,8 +12,8 @@ from PIL import Image
 
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.config import documents, yaml_text
+from avalanche_sd.experiments.reports.benchmarks import benchmarks_in
 from avalanche_sd.experiments.reports.finding import find_runs
-from avalanche_sd.experiments.reports.groups import benchmarks_in
 from tests.support.data_copies import write_mnist
 from tests.support.own_parts import edit
 from tests.support.runs import results_in

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from avalanche_sd.experiments.reports.result import RECONSTRUCTION, classifier_title, title_of
+from avalanche_sd.experiments.titles import RECONSTRUCTION, classifier_title, title_of
 from avalanche_sd.utils.variant import Variant
 
 
