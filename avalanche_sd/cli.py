@@ -1,9 +1,9 @@
-"""The command line. It only parses, and imports torch only to run."""
+"""Parses the command line. Each command is imported when it runs, so that ``--help`` is quick."""
 
 import argparse
 import sys
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ _EXAMPLES = [
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exits 0 when done, 1 when training fails, 2 on bad input, and 130 or 143 when stopped."""
+    """Run a command, and return its exit status."""
     return exit_status(lambda: _dispatch(sys.argv[1:] if argv is None else list(argv)))
 
 
@@ -55,7 +55,7 @@ def _compare(options: argparse.Namespace) -> None:
     from avalanche_sd.experiments.comparing.plan import Request
     from avalanche_sd.experiments.config.documents import parse_override
 
-    # A list of methods or seeds takes in the overrides that follow it.
+    # argparse puts overrides that follow --methods or --seeds into those lists.
     taken = [word for word in (*options.methods, *options.seeds) if _is_override(word)]
     methods, seeds = (
         _split(word for word in words if word not in taken)
@@ -94,10 +94,8 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _list(options: argparse.Namespace) -> None:
-    by_benchmark = defaultdict(list)
-    for name in presets():
-        by_benchmark[name.partition("/")[0]].append(name)
-    print("\n\n".join("\n".join(names) for names in by_benchmark.values()))
+    by_benchmark = groupby(presets(), lambda name: name.partition("/")[0])
+    print("\n\n".join("\n".join(names) for _, names in by_benchmark))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -153,7 +151,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     report.add_argument("folder", type=_path, metavar="DIR", help="is searched for results")
     report.add_argument("--out", type=_path, metavar="DIR", help="(default: DIR/report)")
-
     _add_table_options(report, "show each method only at its best settings")
 
     check = commands.add_parser(

@@ -112,7 +112,8 @@ def _check_nothing_vanishes(
     """Refuse a class folder with no image that can be read, or with some that cannot."""
     if plan.layout == "split-folders":
         splits = {path.parts[depth] for path in (*plan.train, *plan.test)}
-        others, depth = {path for path in others if splits & {*path.parts[: depth + 1]}}, depth + 1
+        depth += 1
+        others = {path for path in others if splits.intersection(path.parts[:depth])}
     candidates = (path for path in others if path.suffix.lower() not in _DOCUMENTS)
     for name, files in sorted(_by_folder(candidates, depth).items()):
         if name not in plan.train.values() and len(files) > 1:

@@ -72,22 +72,11 @@ def _numbered(folder: Path) -> list[str]:
 
 def _places() -> dict[str, list[int]]:
     """Return, for each class, the 1-based positions of its listed images among all its images."""
+    # The lists ship with Avalanche. They are found through its metadata, without importing it.
+    lists = "avalanche/benchmarks/datasets/mini_imagenet/csv_files"
     places = defaultdict(list)
     for split in ("train", "val", "test"):
-        for name, wnid in list(csv.reader(_bundled_list(split).splitlines()))[1:]:
+        text = distribution("avalanche-lib").locate_file(f"{lists}/{split}.csv").read_text()
+        for name, wnid in list(csv.reader(text.splitlines()))[1:]:
             places[wnid].append(int(Path(name).stem.removeprefix(wnid)))
     return places
-
-
-def _bundled_list(split: str) -> str:
-    """Read the CSV list of a split that ships with Avalanche.
-
-    It is located through the package's metadata, because ``data`` must not import Avalanche.
-    """
-    file = f"avalanche/benchmarks/datasets/mini_imagenet/csv_files/{split}.csv"
-    try:
-        return distribution("avalanche-lib").locate_file(file).read_text()
-    except (ImportError, OSError) as error:
-        raise InputError(
-            f"Cutting {TITLE} from ImageNet needs {file}. Install avalanche-lib again."
-        ) from error

@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 
 from avalanche_sd.data import parquet
 from avalanche_sd.data.cache import cached
-from avalanche_sd.data.decoding import Pictures, Plan, decode, is_photo, opened
-from avalanche_sd.data.files import list_files, read_files
+from avalanche_sd.data.decoding import Plan, decode, is_photo, opened
+from avalanche_sd.data.files import Files, list_files, read_files
 from avalanche_sd.data.images import DataSet
 from avalanche_sd.data.locate import Source
 from avalanche_sd.data.miniimagenet import imagenet, pickled
@@ -50,23 +50,17 @@ def _decode(source: Path) -> DataSet | None:
         return _from_files(source, Plan(*divide(source, listed), "csv"))
     if copy := pickled.load(source, paths):
         plan = Plan(*divide(source, with_common_names(copy.splits)), copy.layout)
-        return _from_pictures(source, plan, copy.pictures(plan.images))
+        return decode(source, plan, copy.pictures(plan.images), TITLE, CLASSES, SIDE)
     if rows := parquet.read_labels(source, paths):
         plan = Plan(*divide(source, with_common_names(rows)), "parquet")
-        return _from_pictures(
-            source, plan, opened(source, parquet.read_images(source, plan.images))
-        )
+        return _from_files(source, plan, parquet.read_images)
     if folders := _by_folder(photos):
         return _from_files(source, Plan(*divide(source, folders), "folders"))
     return None
 
 
-def _from_files(source: Path, plan: Plan) -> DataSet:
-    return _from_pictures(source, plan, opened(source, read_files(source, plan.images)))
-
-
-def _from_pictures(source: Path, plan: Plan, pictures: Pictures) -> DataSet:
-    return decode(source, plan, pictures, TITLE, CLASSES, SIDE)
+def _from_files(source: Path, plan: Plan, read: Callable[..., Files] = read_files) -> DataSet:
+    return decode(source, plan, opened(source, read(source, plan.images)), TITLE, CLASSES, SIDE)
 
 
 def _is_table(path: PurePosixPath) -> bool:

@@ -101,7 +101,7 @@ def _entry(method: str, benchmark: str, config: Source) -> tuple[str, Source]:
         document = config.document | file.document
         own = _carried(config, section_of(document).get("name"), config.written)
         written = merge(config.written | {"method": own}, file.written)
-        source = Source(merge(document, written), written, file.benchmark or config.benchmark)
+        source = Source(merge(document, written), written, file.preset or config.preset)
         return folder_name(Path(method).stem), source
 
     name, decoupled = Variant.parse(method)
@@ -144,17 +144,12 @@ def _with_its_optimizer(entry: str, source: Source) -> Document:
     If that is another kind than the config has inherited, the inherited learning rates and method
     settings give way to those of the method's own preset. What the user wrote stays.
     """
-    document, written, benchmark = source
+    document, written, extended = source
     method, train = section_of(document), section_of(document, "train")
     name = _shipped(method_class(method.get("name")))
     if name is None or "optimizer" in section_of(written, "train"):
         return document
-    usual = documents.load(f"digits/{name}")["train"].get("optimizer", "sgd")  # digits has them all
-    preset: Document = {"train": {"optimizer": usual}, "method": {}}
-    if benchmark:
-        variant = Variant(name, method.get("decoupling") not in (None, False))
-        naive = "naive" if usual == "sgd" else "naive-adam"
-        preset = documents.load(_first_preset(benchmark, str(variant), naive))
+    preset = _preset_for(Variant(name, method.get("decoupling") not in (None, False)), extended)
     optimizer = preset["train"].get("optimizer", "sgd")
     if (optimizer == "sgd") == (train.get("optimizer", "sgd") == "sgd"):
         return document
@@ -168,6 +163,18 @@ def _with_its_optimizer(entry: str, source: Source) -> Document:
     kept = {key: method[key] for key in method if key in {*RESERVED_KEYS, *section_of(written)}}
     method = merge({"method": preset["method"]}, {"method": kept})["method"]
     return document | {"train": train, "method": method}
+
+
+def _preset_for(variant: Variant, extended: str) -> Document:
+    """Return the preset that suits a shipped method best, for a config that extends this one."""
+    # Every method has a preset for digits.
+    optimizer = documents.load(f"digits/{variant}")["train"].get("optimizer", "sgd")
+    if not extended:
+        return {"train": {"optimizer": optimizer}, "method": {}}
+    if (preset := documents.load(extended))["method"]["name"] == variant.name:
+        return preset
+    naive = "naive" if optimizer == "sgd" else "naive-adam"
+    return documents.load(_first_preset(extended.partition("/")[0], str(variant), naive))
 
 
 def _shipped(kind: type[Method] | None) -> str | None:

@@ -20,8 +20,8 @@ class Source(NamedTuple):
     document: Document
     #: The part that the user's files set, as opposed to what they inherit from presets.
     written: Document
-    #: The benchmark of the last preset that it extends, or "" if there is none.
-    benchmark: str
+    #: The preset that it is or last extends, or "" if there is none.
+    preset: str
 
 
 def load(name: str, overrides: Iterable[str] = ()) -> Document:
@@ -88,15 +88,17 @@ def _resolve(path: Path, children: tuple[Path, ...], budget: yaml_text.Budget) -
     """Return the config at ``path`` merged with its parents. ``children`` are what extends it."""
     if (place := path.resolve()) in children:
         raise InputError(f"{path} extends itself, directly or not. Break the loop.")
-    own = presets.derived_document(path) or read(path, budget)
+    own = read(path, budget) if path.is_file() else presets.derived_document(path)
     parents = own.pop("extends", None) or []
-    document, written, benchmark = Source({}, {}, "")
+    document, written, preset = Source({}, {}, "")
     for parent in parents if isinstance(parents, list) else [parents]:
         if isinstance(parent, dict | list):
             raise InputError(f"{path}: extends should be a preset, a file, or a list of these.")
         found = _resolve(presets.find_config(str(parent), path.parent), (*children, place), budget)
         document = merge(document, found.document)
-        written, benchmark = merge(written, found.written), found.benchmark or benchmark
-    if place.parent.parent == presets.ROOT:
-        return Source(merge(document, own), written, place.parent.name)
-    return Source(merge(document, own), merge(written, own), benchmark)
+        written, preset = merge(written, found.written), found.preset or preset
+    if (folder := path.parent.resolve()).parent != presets.ROOT:
+        written = merge(written, own)
+    elif (name := f"{folder.name}/{path.stem}") in presets.presets():
+        preset = name
+    return Source(merge(document, own), written, preset)

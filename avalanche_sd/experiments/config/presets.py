@@ -48,12 +48,11 @@ def find_config(name: str, beside: Path) -> Path:
 
     A derived preset gets the path that its file would have. ``derived_document`` gives its content.
     """
-    known, path = presets(), beside / Path(name).expanduser()
-    if name in known:
-        return ROOT / f"{name}.yaml"
-    if is_config_path(path):
+    known, path, stem = presets(), beside / Path(name).expanduser(), _stem(name)
+    if name not in known and path.is_file():
         return path
-    stem = name.removesuffix(".yaml").removeprefix("configs/")
+    if stem in known:
+        return ROOT / f"{stem}.yaml"
     match = f"{stem.rstrip('/')}/gpm"  # the suggestion if only a benchmark was named
     best = match if match in known else nearest(stem, known)
     hint = f"Did you mean {best!r}? " if best else ""
@@ -63,30 +62,23 @@ def find_config(name: str, beside: Path) -> Path:
 
 
 def is_config_path(path: Path) -> bool:
-    """Return whether ``path`` is a file, or stands for a derived preset."""
-    return path.is_file() or derived_document(path) is not None
+    """Return whether ``path`` is a file, or names a preset."""
+    return path.is_file() or _stem(path.as_posix()) in presets()
 
 
-def derived_document(path: Path) -> dict[str, Any] | None:
-    """Return the content of the derived preset that ``path`` stands for, or ``None`` if none.
+def derived_document(path: Path) -> dict[str, Any]:
+    """Return the content of a preset that has no file, given its path from ``find_config``."""
+    benchmark, (method, decoupled) = path.parent.name, Variant.parse(path.stem)
+    if not decoupled:
+        return {"extends": f"{benchmark}/naive", "method": {"name": method}}
+    is_in_paper = benchmark.removesuffix("-short") in _IN_SD_PAPER
+    decoupling = {"min_cosine": 0.999} if is_in_paper else True
+    return {"extends": f"{benchmark}/{method}", "method": {"decoupling": decoupling}}
 
-    Such a path is ``configs/<benchmark>/<method>.yaml``, in any copy of ``configs/`` that lacks
-    this file but has the one that the preset is derived from.
-    """
-    if path.suffix != ".yaml" or path.is_file():
-        return None
-    variant, folder = Variant.parse(path.stem), path.parent.resolve()
-    is_in_paper = folder.name.removesuffix("-short") in _IN_SD_PAPER
-    base, method = (
-        (variant.name, {"decoupling": {"min_cosine": 0.999} if is_in_paper else True})
-        if variant.decoupled
-        else ("naive", {"name": variant.name})
-    )
-    if not (path.parent / f"{base}.yaml").is_file():
-        return None
-    if folder.parent.name != ROOT.resolve().name or f"{folder.name}/{path.stem}" not in presets():
-        return None
-    return {"extends": f"{folder.name}/{base}", "method": method}
+
+def _stem(name: str) -> str:
+    """Return ``pmnist/ewc`` for ``configs/pmnist/ewc.yaml``."""
+    return name.removesuffix(".yaml").rpartition("configs/")[2]
 
 
 def _derived_from(method: str) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Finds the runs in a folder, finished or not, and passes over other tools' files."""
+"""Finds the finished and unfinished runs in a folder, and ignores other tools' files."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -53,6 +53,6 @@ def _is_ours(file: Path) -> bool:
     try:
         content = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:
-        # A file that is cut short may be ours, and is reported. One of JSON lines is not.
+        # A truncated file may be ours, so it is reported. A JSON Lines file is not ours.
         return file.read_bytes().startswith(b"{") and "Extra data" not in str(error)
     return isinstance(content, dict) and isinstance(content.get("format"), int)

@@ -96,12 +96,12 @@ def _numbers(column: Sequence[Cell], marks_best: bool) -> list[str]:
 
 
 def _has_bold(table: Table) -> bool:
-    """Return false for a grid, whose best test score is no reason to choose a setting."""
+    """Return whether to mark the best score. In a grid that would invite tuning on test data."""
     return len(table.columns["Method"]) > 1 and not any(table.in_grid)
 
 
 def _notes(table: Table, names_benchmark: bool) -> list[str]:
-    """Return what a reader must know besides the scores: seeds, stored data, settings, caveats."""
+    """Return the notes under the table, on seeds, stored examples and chosen settings."""
     facts = []
     if table.columns:
         rows = table.rows()

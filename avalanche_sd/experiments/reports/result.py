@@ -1,4 +1,4 @@
-"""What a report reads of one results file."""
+"""The fields of a results file that reports use."""
 
 from statistics import fmean
 from typing import Any, Self
@@ -50,7 +50,7 @@ class Result(BaseModel):
 
     @property
     def data_digest(self) -> str:
-        """What runs on the same data share whatever their seeds, or "" if that was not recorded."""
+        """A digest of the data that does not depend on the seed, or "" if none was recorded."""
         key = "sha256_at_seed_0" if self.data.get("layout") == "imported" else "sha256"
         return str(self.data.get(key, ""))
 

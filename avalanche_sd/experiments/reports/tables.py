@@ -41,7 +41,7 @@ class Table(NamedTuple):
     columns: dict[str, list[Cell]]
     #: What the columns mean, and where their figures come from.
     explanations: list[str]
-    #: What a reader of the scores must know, which even the shortest format prints.
+    #: The notes that every format prints, including LaTeX.
     caveats: list[str]
     #: The runs that failed or have not finished. A caveat names them too.
     missing: Sequence[str] = ()

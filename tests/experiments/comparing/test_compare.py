@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from avalanche_sd.experiments.comparing import local, slurm
 from avalanche_sd.experiments.comparing.job import Job
 from avalanche_sd.experiments.comparing.plan import Request, plan
 from avalanche_sd.experiments.config import documents
+from avalanche_sd.experiments.config.presets import presets
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.running import catalog
 from avalanche_sd.experiments.running.folder import RunFolder
@@ -42,8 +44,15 @@ def test_a_setting_goes_to_the_methods_that_have_it():
 
 
 def test_a_method_alone_gets_its_preset():
-    for name, config in planned("cifar100-10", "naive,sgp,trgp-sd,agem").items():
-        assert config == Config(**documents.load(f"cifar100-10/{name.partition('/')[0]}"))
+    for preset in (name for name in presets() if re.match("cifar100-10-|digits", name)):
+        expected, (benchmark, method) = Config(**documents.load(preset)), preset.split("/")
+        assert list(planned(benchmark, method).values()) == [expected]
+
+
+def test_a_config_keeps_the_optimizer_of_a_preset_that_was_tuned_for_its_method():
+    (config,) = planned_from("extends: cifar100-10-short/best", "trgp-sd")
+    assert config == Config(**documents.load("cifar100-10-short/best"))
+    assert config.train.optimizer == "adam"
 
 
 @pytest.mark.parametrize(

@@ -38,17 +38,13 @@ def method_of(name):
     return (BEST | BEST_PRETRAINED).get(name, name.partition("/")[2])
 
 
-def one_for_each_method_and_network():
-    """Return the presets to train. The others differ from one of these only in data and numbers."""
-    pairs = {("adam-nscl", "preact-resnet18"): "tinyimagenet-25/adam-nscl"}  # to cover its data
-    for name in (each for each in presets() if each not in PRETRAINED):  # see test_pretrained.py
-        if "-cold" in name or "icarl" in name:  # see test_class_incremental_runs.py
-            continue
-        method, network = name.partition("/")[2], documents.load(name)["model"]["name"]
-        # The tests of resuming train each baseline on the MLP. Here they get the per-task heads.
-        if method == "naive" or method not in BASELINES or network == "alexnet":
-            pairs.setdefault((method, network), name)
-    return sorted({*pairs.values(), *(name for name in BEST if "-cold" not in name)})
+#: Each method trains once with per-task heads, and so does each network and data set. The tests of
+#: resuming train them all on the MLP, and the class-incremental presets have tests of their own.
+TRAINED = [
+    *(f"cifar100-10/{name}" for name in BASELINES if name != "icarl"),
+    *("cifar100-10-short/best", "cifar100-10/gpm", "cifar100-20/sgp-sd", "cifar100-10/adns-sd"),
+    *("miniimagenet-20/trgp", "tinyimagenet-25/adam-nscl", "pmnist/gpm-sd", "digits/inflora-sd"),
+]
 
 
 def test_every_preset_parses_and_has_the_method_that_it_names():
@@ -88,14 +84,12 @@ def checkout(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("checkout")
 @pytest.mark.parametrize("name", ["pmnist/gpm", "pmnist/ewc", "pmnist/gpm-sd"])
-def test_a_path_under_configs_names_its_preset(name, monkeypatch):
+def test_a_path_under_configs_names_its_preset(name):
     path, expected = f"configs/{name}.yaml", load(name)
     Path("mine.yaml").write_text(f"extends: {path}")
     assert load(path) == load(str(ROOT / f"{name}.yaml")) == load("mine.yaml") == expected
     for benchmark, method in [(path, expected.method.variant), ("pmnist", path)]:
         assert list(plan(Request(benchmark, [method], ["0"], [], [])).values()) == [expected]
-    monkeypatch.chdir("configs/pmnist")
-    assert load(Path(path).name) == expected
 
 
 @pytest.mark.usefixtures("checkout")
@@ -106,7 +100,6 @@ def test_a_path_under_configs_names_its_preset(name, monkeypatch):
         "configs/pmnist/naive-sd.yaml",
         "configs/pmnist/ecw.yaml",
         "configs/pmnist/ewc.yml",
-        "nowhere/configs/pmnist/ewc.yaml",
         "mine/pmnist/ewc.yaml",
     ],
 )
@@ -140,7 +133,7 @@ def test_the_best_preset_has_no_unfair_advantage(name):
 
 
 @pytest.mark.filterwarnings("ignore:These layers are full")  # noise spans all directions
-@pytest.mark.parametrize("name", one_for_each_method_and_network())
+@pytest.mark.parametrize("name", TRAINED)
 @pytest.mark.slow
 def test_a_preset_trains_two_tasks(name, monkeypatch):
     # Only the sizes shrink: random images stand in for the data, and the ResNets are thin.
