@@ -180,14 +180,9 @@ def test_a_faulty_shard_or_row_is_named(pngs, tmp_path):
 @pytest.fixture
 def full(pngs, tmp_path, monkeypatch):
     """Eight images a class, of which the lists skip the first and the fifth."""
-    places = (2, 3, 4, 6, 7, 8)
-
-    def bundled_list(split):
-        rows = [f"{WNIDS[c]}{place:08}.jpg,{WNIDS[c]}" for c in DISJOINT[split] for place in places]
-        return "\n".join(["filename,label", *rows])
-
-    monkeypatch.setattr(imagenet, "_bundled_list", bundled_list)
-    monkeypatch.setattr(imagenet, "_USUAL_SIZE", 8)
+    places = dict.fromkeys(WNIDS[:100], (2, 3, 4, 6, 7, 8))
+    monkeypatch.setattr(imagenet, "listed_places", lambda: places)
+    monkeypatch.setattr(imagenet, "class_size", lambda wnid: 8)
     train = tmp_path / "ILSVRC2012/train"
     for wnid in [*WNIDS, "n00000001"]:
         (train / wnid).mkdir(parents=True)
@@ -223,8 +218,8 @@ def test_a_class_of_imagenet_with_a_missing_file_is_refused(full):
 
 
 def test_avalanches_lists_fit_the_sizes_of_the_classes():
-    places = imagenet._places()
+    places = imagenet.listed_places()
     assert sorted(places) == sorted(MINI_IMAGENET_WNIDS)
     for wnid, chosen in places.items():
         assert len(set(chosen)) == 600
-        assert 0 <= imagenet._OTHER_SIZES.get(wnid, imagenet._USUAL_SIZE) - max(chosen) < 10
+        assert 0 <= imagenet.class_size(wnid) - max(chosen) < 10

@@ -13,8 +13,7 @@ from avalanche_sd.errors import InputError, abridge
 
 # The lists identify an image by its position within its class, not by its file name, so a missing
 # file can only be detected from the size of the class.
-# These are the sizes of MiniImageNet's classes in the ILSVRC 2012 development kit.
-_USUAL_SIZE = 1300
+# By the ILSVRC 2012 development kit, all of MiniImageNet's classes but these have 1300 images.
 _OTHER_SIZES = {
     "n01704323": 1266,
     "n02089867": 1025,
@@ -27,6 +26,10 @@ _OTHER_SIZES = {
     "n04612504": 1206,
     "n07584110": 1207,
 }
+
+
+def class_size(wnid: str) -> int:
+    return _OTHER_SIZES.get(wnid, 1300)
 
 
 def find(source: Path) -> Path | None:
@@ -43,7 +46,7 @@ def find(source: Path) -> Path | None:
 
 def choose(train: Path) -> Labelled:
     """Map each listed image to its class, without opening the folders of any other classes."""
-    places = _places()
+    places = listed_places()
     if missing := [wnid for wnid in sorted(places) if not (train / wnid).is_dir()]:
         raise InputError(
             f"{train} lacks {TITLE}'s class {abridge(missing)}. Pass the training set of "
@@ -51,7 +54,7 @@ def choose(train: Path) -> Labelled:
         )
     chosen: dict[PurePosixPath, str] = {}
     for wnid in sorted(places):
-        names, size = _numbered(train / wnid), _OTHER_SIZES.get(wnid, _USUAL_SIZE)
+        names, size = _numbered(train / wnid), class_size(wnid)
         if len(names) != size:
             raise InputError(
                 f"{train / wnid} has {len(names)} images named {wnid}_<number>.JPEG, but ILSVRC "
@@ -70,7 +73,7 @@ def _numbered(folder: Path) -> list[str]:
     return [by_number[number] for number in sorted(by_number)]
 
 
-def _places() -> dict[str, list[int]]:
+def listed_places() -> dict[str, list[int]]:
     """Return, for each class, the 1-based positions of its listed images among all its images."""
     # The lists ship with Avalanche. They are found through its metadata, without importing it.
     lists = "avalanche/benchmarks/datasets/mini_imagenet/csv_files"

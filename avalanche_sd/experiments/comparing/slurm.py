@@ -93,7 +93,7 @@ def _run_all(jobs: Sequence[Job], executor: Any, folder: Path, device: str) -> I
                 yield job
 
 
-class _Training:
+class Training:
     """The callable that submitit runs on a node. It trains one run and appends to its log."""
 
     def __call__(self, arguments: list[str]) -> None:
@@ -118,7 +118,7 @@ def _submit(jobs: Sequence[Job], executor: Any, device: str) -> list[str]:
     from submitit.core.utils import FailedJobError, FailedSubmissionError
 
     try:
-        submitted = executor.map_array(_Training(), [job.arguments(device) for job in jobs])
+        submitted = executor.map_array(Training(), [job.arguments(device) for job in jobs])
     except (FailedJobError, FailedSubmissionError) as error:
         raise InputError(
             f"Slurm refused the jobs: {' '.join(str(error).split())}. Check the slurm.* settings."

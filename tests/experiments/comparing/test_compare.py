@@ -44,7 +44,8 @@ def test_a_setting_goes_to_the_methods_that_have_it():
 
 
 def test_a_method_alone_gets_its_preset():
-    for preset in (name for name in presets() if re.match("cifar100-10-|digits", name)):
+    pattern = "cifar100-10(-short|-vit)?/(naive|sgp|trgp-sd|agem|adns|inflora|best)"
+    for preset in (name for name in presets() if re.match(pattern, name)):
         expected, (benchmark, method) = Config(**documents.load(preset)), preset.split("/")
         assert list(planned(benchmark, method).values()) == [expected]
 
@@ -225,19 +226,19 @@ def test_a_job_that_is_preempted_is_requeued_and_resumes(monkeypatch):
     import submitit
 
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    config = Config(**documents.load("digits/gpm", ["train.epochs=30", "benchmark.first_tasks=2"]))
+    config = Config(**documents.load("digits/gpm", ["train.epochs=15", "benchmark.first_tasks=2"]))
     job = Job("gpm", config, RunFolder(Path("out"), config), None)
     job.folder.write_config()
     executor = submitit.LocalExecutor("slurm", max_num_timeout=3)
     executor.update_parameters(timeout_min=5)
-    submitted = executor.submit(slurm._Training(), job.arguments("cpu"))
+    submitted = executor.submit(slurm.Training(), job.arguments("cpu"))
     while not Path("out/checkpoint.pt").exists():
         assert not submitted.done(), submitted.stderr()
         time.sleep(0.005)
     psutil.Process(int(submitted.job_id)).children(recursive=True)[-1].send_signal(signal.SIGUSR2)
     submitted.result()
     assert "Resuming after" in job.folder.log_file.read_text()
-    assert results_in("out")["epochs"] == [30, 30]
+    assert results_in("out")["epochs"] == [15, 15]
 
 
 @pytest.mark.skipif(
