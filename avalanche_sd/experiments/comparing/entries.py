@@ -36,7 +36,7 @@ def entries(benchmark: str, methods: Sequence[str], chooses_optimizer: bool) -> 
     """
     config = _shared_config(benchmark, methods)
     reference = config.document
-    shared = {key: reference[key] for key in ("benchmark", "model") if key in reference}
+    shared: Document = {key: reference[key] for key in ("benchmark", "model") if key in reference}
     by_name: dict[str, Document] = {}
     for method in dict.fromkeys(methods):
         name, source = _entry(method, benchmark, config)

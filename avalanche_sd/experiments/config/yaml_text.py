@@ -4,8 +4,9 @@ import io
 import re
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, Node, SafeRepresenter, ScalarNode
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode
 from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.representer import SafeRepresenter
 from ruamel.yaml.resolver import VersionedResolver
 
 from avalanche_sd.errors import InputError
@@ -89,7 +90,8 @@ def dump(document: dict[str, Any]) -> str:
 def _yaml() -> YAML:
     yaml = YAML(typ="safe", pure=True)
     yaml.Resolver, yaml.Representer = _Resolver, _Representer
-    yaml.default_flow_style = yaml.sort_base_mapping_type_on_output = False
+    yaml.default_flow_style = False
+    yaml.representer.sort_base_mapping_type_on_output = False
     return yaml
 
 
