@@ -167,19 +167,25 @@ def test_an_override_that_nests_too_deeply_exits_2(command, override, tmp_path, 
     assert not list(tmp_path.iterdir())
 
 
+CLASS_INCREMENTAL = f"""
+{SOURCE.replace("True, seed=seed, class_ids_from_zero_in_each_exp=True", "False, seed=seed")}
+def Plain(): return torch.nn.Linear(12, 6)
+def Normed(): return torch.nn.Sequential(Plain(), torch.nn.BatchNorm1d(6))
+"""
+
+
 @pytest.mark.parametrize(
     ("override", "remedy"),
     [
-        ("method.name=avalanche.training:DER", "set classifier=false."),
+        ("model.name=mine.py:Normed", "with classifier.head, or train without the classifier: set"),
         ("classifier.head=nowhere", "classifier.head: the model has no module"),
         ("train.keep=best", 'train.keep="best" need validation data. Give the benchmark a stream'),
     ],
 )
 def test_an_error_from_the_library_names_the_commands_remedy(override, remedy, capsys):
-    Path("mine.py").write_text(SOURCE.replace("3, True, seed=seed, class_ids", "3, False) #"))
+    Path("mine.py").write_text(CLASS_INCREMENTAL)
     words = ["benchmark={name: 'mine.py:blobs', arguments: {noise: 0.1}}", "train.epochs=1"]
-    words += ["model={name: 'avalanche.models:SimpleMLP', arguments: {input_size: 12}}"]
-    assert main(["run", "digits/naive", *words, override]) == 2
+    assert main(["run", "digits/naive", *words, "model.name=mine.py:Plain", override]) == 2
     assert remedy in capsys.readouterr().err
     with pytest.raises(InputError, match=r"keep='best' need .* Pass validation="):
         TrainingProtocol(keep="best")  # after the command, messages are for Python again

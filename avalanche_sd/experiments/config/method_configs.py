@@ -10,7 +10,6 @@ from pydantic import (
     ConfigDict,
     Field,
     SerializeAsAny,
-    TypeAdapter,
     create_model,
 )
 
@@ -34,13 +33,9 @@ from avalanche_sd.utils.variant import Variant
 
 def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
     try:
-        json.dumps(arguments, allow_nan=False)
+        json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
     except (TypeError, ValueError):
         raise ValueError("should hold only text, finite numbers, lists and sections") from None
-    try:
-        TypeAdapter(Any).dump_json({"arguments": arguments})
-    except ValueError:  # pydantic gives up at fewer levels than Python does
-        raise ValueError("nests too deeply to be saved, or is not valid Unicode") from None
     return arguments
 
 
@@ -246,6 +241,7 @@ def _with_fields_of(kind: type[Settings], section: type[Settings]) -> type[Setti
     return create_model(f"{kind.__name__}Config", __base__=(kind, section))
 
 
+@cache
 def method_configs() -> dict[str, type[Settings]]:
     """Return the section's class for each shipped method and baseline."""
     ours = {name: _with_fields_of(method, ProjectionConfig) for name, method in METHODS.items()}

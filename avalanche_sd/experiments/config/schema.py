@@ -126,7 +126,7 @@ class ResNetConfig(ModelConfig):
 
 
 class TaskNormConfig(ModelConfig):
-    #: This default is version 1's, so its runs keep their hashes. ``Config`` supplies today's.
+    # ``Config`` sets the real default. This one keeps the folder names of version 1's runs.
     batch_statistics: bool = True
 
 
@@ -158,25 +158,26 @@ class TrainConfig(Schedule):
     compile: bool = False
 
 
-def _benchmarks() -> dict[str, type[Settings]]:
-    own: dict[str, type[Settings]] = {"rmnist": RotatedConfig, "folders": FoldersConfig}
-    return {**dict.fromkeys(BENCHMARKS, BenchmarkConfig), **own}
-
-
-def _models() -> dict[str, type[Settings]]:
-    resnets = {"reduced-resnet18": ReducedResNetConfig, "preact-resnet18": ResNetConfig}
-    return {"mlp": MLPConfig, "alexnet": TaskNormConfig, **resnets, "vit": ViTConfig}
+_BENCHMARK_SECTIONS: dict[str, type[Settings]] = dict.fromkeys(BENCHMARKS, BenchmarkConfig)
+_BENCHMARK_SECTIONS |= {"rmnist": RotatedConfig, "folders": FoldersConfig}
+#: The sections of our networks for colour images.
+_IMAGE_MODELS: dict[str, type[Settings]] = {
+    "alexnet": TaskNormConfig,
+    "reduced-resnet18": ReducedResNetConfig,
+    "preact-resnet18": ResNetConfig,
+    "vit": ViTConfig,
+}
 
 
 def _by_name(
-    known: Callable[[], Mapping[str, type[Settings]]], imported: Callable[..., Settings]
+    kinds: Mapping[str, type[Settings]], imported: Callable[..., Settings]
 ) -> BeforeValidator:
     """Return a validator that lets a section's ``name`` decide which other keys it has."""
 
     def choose(section: Any) -> Any:
         if not isinstance(section, dict):
             raise ValueError("should be a section of keys and values")
-        name, kinds = str(section.get("name", "")), known()
+        name = str(section.get("name", ""))
         if is_import_path(name):
             return imported(**section)
         if imported is imported_method_config and (variant := Variant.parse(name)).decoupled:
@@ -197,12 +198,14 @@ class Config(Settings):
     seed: Seed = 0
     benchmark: Annotated[
         SerializeAsAny[BenchmarkConfig | ImportedBenchmark],
-        _by_name(_benchmarks, ImportedBenchmark),
+        _by_name(_BENCHMARK_SECTIONS, ImportedBenchmark),
     ]
-    model: Annotated[SerializeAsAny[ModelConfig], _by_name(_models, ImportedModel)]
+    model: Annotated[
+        SerializeAsAny[ModelConfig], _by_name({"mlp": MLPConfig, **_IMAGE_MODELS}, ImportedModel)
+    ]
     train: TrainConfig
     method: Annotated[
-        SerializeAsAny[MethodConfig], _by_name(method_configs, imported_method_config)
+        SerializeAsAny[MethodConfig], _by_name(method_configs(), imported_method_config)
     ]
     plugins: tuple[Imported, ...] = ()
     #: It applies only if the benchmark is class-incremental, and then to every method.
@@ -217,7 +220,11 @@ class Config(Settings):
     @model_validator(mode="before")
     @classmethod
     def _migrate(cls, document: dict[str, Any]) -> dict[str, Any]:
-        """Version 1 knew only batch statistics, and no classifier. Stored configs have versions."""
+        """Fill in the defaults that depend on the config's version.
+
+        Version 1 always evaluated with batch statistics, had no classifier for an imported
+        benchmark, and had another tolerance for SD. A config without a version is of today's.
+        """
         model, is_first = document.get("model"), document.get("version") in (1, "1")
         benchmark = section if isinstance(section := document.get("benchmark"), dict) else {}
         if isinstance(model, dict) and model.get("name") in TASK_NORM_MODELS:
@@ -244,7 +251,7 @@ class Config(Settings):
     def _check_across_sections(self) -> Self:
         if isinstance(self.benchmark, BenchmarkConfig):
             _check_benchmark(self.benchmark, self.model.name, self.train)
-        if self.model.name in _models() and self.model.name != "mlp":
+        if self.model.name in _IMAGE_MODELS:
             sizes: dict[str, int | None] = {"train.batch_size": self.train.batch_size}
             if getattr(self.model, "batch_statistics", False):
                 sizes["train.eval_batch_size"] = self.train.eval_batch_size
@@ -336,9 +343,7 @@ def _check_benchmark(benchmark: BenchmarkConfig, model: str, train: TrainConfig)
         raise InputError(
             "benchmark.augment: permuted or rotated pixels cannot be cropped. Set it false."
         )
-    is_convolutional = model in _models() and model != "mlp"
-    if (is_convolutional and not has_colour) or (
-        model == "alexnet" and benchmark.name != "cifar100"
-    ):
+    fits = benchmark.name == "cifar100" if model == "alexnet" else has_colour
+    if model in _IMAGE_MODELS and not fits:
         remedy = "reduced-resnet18 or preact-resnet18" if has_colour else "mlp"
         raise InputError(f"model.name: {model} cannot take {benchmark.name}. Use {remedy}.")
