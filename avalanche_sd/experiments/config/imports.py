@@ -90,6 +90,17 @@ def code_digest(key: str, path: str) -> str:
     found, module = resolve(key, path), path.rpartition(":" if ":" in path else ".")[0]
     if module.endswith(".py"):
         module = _import_file(Path(module).expanduser().resolve()).__name__
+    return _digest(found, module)
+
+
+def class_digest(kind: type, path: str) -> str:
+    """Return ``code_digest`` for a class that the caller has imported. It imports nothing."""
+    module = Path(path.removesuffix(kind.__name__)[:-1]).name.removesuffix(".py")
+    is_there = getattr(sys.modules.get(module), kind.__name__, None) is kind
+    return _digest(kind, module if is_there else kind.__module__)
+
+
+def _digest(found: Any, module: str) -> str:
     owners = [getattr(each, "__module__", "") for each in getattr(found, "__mro__", [found])]
     users = dict(_module_files())
     names = (module, *(name for name in owners if name in users))

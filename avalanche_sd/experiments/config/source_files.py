@@ -18,15 +18,6 @@ def digest_of_modules(names: Iterable[str]) -> str:
     return digest(_with_imports(filter(None, map(_source_of, names))))
 
 
-def digest_of_class(kind: type, module: str) -> str:
-    """Return the digest of a class that a config took from this module. It imports nothing."""
-    if getattr(sys.modules.get(module), kind.__name__, None) is not kind:
-        module = kind.__module__
-    sources = filter(None, (_source_of(each.__module__) for each in kind.__mro__))
-    own = (source for source in sources if not is_installed(source[0]))
-    return digest(_with_imports(filter(None, [_source_of(module), *own])))
-
-
 def digest(files: Iterable[Path]) -> str:
     """Return a short hash of these files' code. Comments, docstrings and layout do not count."""
     trees = [_WithoutDocstrings().visit(ast.parse(file.read_bytes(), file)) for file in files]

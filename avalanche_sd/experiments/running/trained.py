@@ -16,10 +16,14 @@ from torch import Tensor, nn
 from avalanche_sd.engine.layers.norms import uses_batch_statistics
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config import documents
-from avalanche_sd.experiments.config.imports import is_import_path, short_name, summary
+from avalanche_sd.experiments.config.imports import (
+    class_digest,
+    is_import_path,
+    short_name,
+    summary,
+)
 from avalanche_sd.experiments.config.method_configs import Imported, ProjectionConfig
 from avalanche_sd.experiments.config.schema import Config, Facts
-from avalanche_sd.experiments.config.source_files import digest_of_class
 from avalanche_sd.experiments.config.user_methods import build_extension, build_method
 from avalanche_sd.experiments.running import catalog, classifying
 from avalanche_sd.experiments.running.folder import RunFolder, read_results
@@ -264,8 +268,7 @@ def _unedited_class(section: Any, classes: Sequence[type], argument: str) -> Any
     if not is_import_path(section.name):
         return None
     kind = _class_named(short_name(section.name), classes, argument)
-    module = Path(section.name[: -len(kind.__name__) - 1]).name.removesuffix(".py")
-    if section.code not in (None, digest_of_class(kind, module)):
+    if section.code not in (None, class_digest(kind, section.name)):
         raise InputError(
             f"The code of {kind.__name__} is not that of {section.name} as the run trained it. "
             "Undo the edit, and import the class from there."

@@ -2,7 +2,6 @@
 
 import importlib
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ from avalanche_sd.models import MLP
 from avalanche_sd.streams import permuted_digits, split_image_folders
 from tests.support import ROOT
 from tests.support.data_copies import cifar_arrays, write_cifar_pickles
+from tests.support.own_parts import edit
 from tests.support.runs import QUICK, results_in
 from tests.support.training import build, relative_change
 
@@ -203,16 +203,12 @@ def test_a_class_whose_code_has_changed_is_refused(edited):
     )
     Path("edited_method.py").write_text("from edited_base import Base\nclass Mine(Base): pass\n")
     words = ["method.name=edited_method.py:Mine", "benchmark.first_tasks=1", "--out=out"]
-    try:
-        assert main(["run", "digits/gpm", *QUICK, *words]) == 0
-        kind = importlib.import_module("edited_method").Mine
-        Path(edited).write_text(Path(edited).read_text() + "# A comment changes nothing.\n")
-        assert load_run("out", method=kind).tasks == 1
-        Path(edited).write_text(Path(edited).read_text() + "SCALE = 2\n")
-        with pytest.raises(InputError, match="Undo the edit"):
-            load_run("out", method=kind)
-    finally:
-        del sys.modules["edited_method"], sys.modules["edited_base"]
+    assert main(["run", "digits/gpm", *QUICK, *words]) == 0
+    edit(edited, Path(edited).read_text() + "# A comment changes nothing.\n")
+    assert load_run("out", method=importlib.import_module("edited_method").Mine).tasks == 1
+    edit(edited, Path(edited).read_text() + "SCALE = 2\n")
+    with pytest.raises(InputError, match="Undo the edit"):
+        load_run("out", method=importlib.import_module("edited_method").Mine)
 
 
 @pytest.mark.parametrize("file", ["unfinished/checkpoint.pt", "unfinished/epoch.pt", "gpm.pt"])
