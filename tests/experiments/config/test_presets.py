@@ -1,6 +1,7 @@
 """Presets parse and train, follow their rules, and hold the settings that papers published."""
 
 import shutil
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,9 @@ def load(name, *overrides):
     return Config(**documents.load(name, overrides))
 
 
+preset = cache(load)
+
+
 def method_of(name):
     return (BEST | BEST_PRETRAINED).get(name, name.partition("/")[2])
 
@@ -48,7 +52,7 @@ TRAINED = [
 
 
 def test_every_preset_parses_and_has_the_method_that_it_names():
-    variants = {name: load(name).method.variant for name in presets()}
+    variants = {name: preset(name).method.variant for name in presets()}
     assert variants == {name: method_of(name).removesuffix("-adam") for name in presets()}
 
 
@@ -165,10 +169,10 @@ def test_a_preset_trains_two_tasks(name, monkeypatch):
 
 @pytest.mark.parametrize("name", [name for name in presets() if Variant.parse(name).decoupled])
 def test_a_method_meets_its_baseline_on_the_same_data_and_network(name):
-    benchmark, config = name.partition("/")[0], load(name)
+    benchmark, config = name.partition("/")[0], preset(name)
     has_own = config.train.optimizer == "adam" and name not in PRETRAINED
-    naive = load(f"{benchmark}/naive{'-adam' * has_own}")
-    for each in (config, load(Variant.parse(name).name)):
+    naive = preset(f"{benchmark}/naive{'-adam' * has_own}")
+    for each in (config, preset(Variant.parse(name).name)):
         assert each.benchmark == naive.benchmark
         assert dict(each.model) | {"trained_layers": None} == dict(naive.model) | {
             "trained_layers": None
@@ -231,7 +235,7 @@ PUBLISHED = {
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_preset_holds_its_published_protocol(name):
-    config = load(name)
+    config = preset(name)
     sections = (config.method, config.benchmark, config.model, config.train)
     values = {key: value for section in sections for key, value in section}
     values["model"] = config.model.name
@@ -242,7 +246,7 @@ def test_a_preset_holds_its_published_protocol(name):
 
 @pytest.mark.parametrize("method", ["gpm", "sgp-sd", "trgp"])
 def test_the_short_alexnet_protocol_changes_only_the_training(method):
-    short = load(f"cifar100-10-short/{method}")
+    short = preset(f"cifar100-10-short/{method}")
     train = short.train
     assert (train.epochs, train.lr, train.schedule, train.keep) == (4, 0.05, "cosine", "last")
-    assert short.method == load(f"cifar100-10/{method}").method
+    assert short.method == preset(f"cifar100-10/{method}").method

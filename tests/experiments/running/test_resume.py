@@ -28,10 +28,10 @@ from avalanche_sd.experiments.running.locks import locked
 from avalanche_sd.methods import METHODS
 from avalanche_sd.plugins import mixed_precision
 from avalanche_sd.utils.lr_schedule import Rate
+from tests.support import runs
 from tests.support.data_copies import truncate, write_cifar_pickles
 from tests.support.runs import (
     assert_same_run,
-    command,
     interrupt,
     results_in,
     save_every_epoch,
@@ -46,6 +46,11 @@ from avalanche_sd.experiments.running import epochs
 epochs.seconds_until_save = lambda _: 0
 raise SystemExit(main())
 """
+
+
+def command(method, out, *more):
+    """Return a run of three steps an epoch."""
+    return runs.command(method, out, "benchmark.per_class={train: 28, valid: 4, test: 6}", *more)
 
 
 @pytest.mark.slow
@@ -184,10 +189,10 @@ def test_the_time_left_is_right_when_tasks_stop_early(stop, expected, monkeypatc
     assert re.findall(r"\((.*) left\)", capsys.readouterr().err) == expected
 
 
-@pytest.mark.parametrize("method", ["adns", "adam-nscl-sd"])
-def test_augmentation_running_statistics_and_the_teacher_survive(method, tmp_path, monkeypatch):
+def test_augmentation_running_statistics_and_the_teacher_survive(tmp_path, monkeypatch):
     data = write_cifar_pickles(tmp_path / "data")
-    words = ["run", f"cifar100-10-short/{method}", "model.width=2", "benchmark.first_tasks=2"]
+    words = ["run", "cifar100-10-short/adns-sd", "model.width=2", "benchmark.first_tasks=2"]
+    words += ["train.epochs=3", "method.head_epochs=1"]
     words += ["--data", str(data), "--device=cpu", "--out"]
     assert main([*words, "whole"]) == 0
     interrupt(monkeypatch, 2, 3)
@@ -220,7 +225,7 @@ def test_a_kill_between_any_two_changes_to_the_folder(monkeypatch):
 
 @pytest.mark.slow
 def test_real_signals_and_a_second_process(capsys):
-    words = command("trgp-sd", "parts", "train.epochs=25")
+    words = command("trgp-sd", "parts", "train.epochs=40")
     for stop, status, awaited in [
         (signal.SIGTERM, 143, "epoch.pt"),
         (signal.SIGKILL, -9, "checkpoint.pt"),
@@ -239,7 +244,7 @@ def test_real_signals_and_a_second_process(capsys):
         assert (refusal, process.returncode) == (2, status)
         assert "Another process is using parts" in capsys.readouterr().err
     assert main(words) == 0
-    assert main(command("trgp-sd", "whole", "train.epochs=25")) == 0
+    assert main(command("trgp-sd", "whole", "train.epochs=40")) == 0
     assert_same_run("whole", "parts")
 
 
@@ -333,6 +338,6 @@ def test_a_comparison_refuses_a_folder_that_is_in_use(capsys):
 def test_a_checkpoint_does_not_grow_with_the_data(method):
     sizes = []
     for held_out in (0.7, 0.01):
-        main(command(method, held_out, f"benchmark.validation={held_out}", "train.epochs=1"))
+        main(runs.command(method, held_out, f"benchmark.validation={held_out}", "train.epochs=1"))
         sizes.append(Path(f"{held_out}/checkpoint.pt").stat().st_size)
     assert sizes[1] < 1.2 * sizes[0]

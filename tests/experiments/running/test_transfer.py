@@ -1,5 +1,6 @@
 """Forward transfer, against the accuracies of models that are built and loaded separately."""
 
+import shutil
 from pathlib import Path
 from statistics import fmean
 
@@ -17,9 +18,11 @@ pytestmark = pytest.mark.usefixtures("empty_folder")
 
 
 def test_forward_transfer_follows_its_definition():
-    for tasks in (1, 2, 3):
-        words = [*QUICK, f"benchmark.first_tasks={tasks}", f"--out={tasks}"]
-        assert main(["run", "digits/gpm-sd", *words]) == 0
+    for tasks in (1, 2, 3):  # each run goes on from the one before
+        assert (
+            main(["run", "digits/gpm", *QUICK, f"benchmark.first_tasks={tasks}", "--out=out"]) == 0
+        )
+        shutil.copytree("out", str(tasks))
     config = Config(**documents.load("3/run.yaml"))
     stream = catalog.build_benchmark(config, None).test_stream
 
@@ -63,6 +66,6 @@ def test_measuring_it_changes_no_training_and_survives_a_stop(model, monkeypatch
     interrupt(monkeypatch, task=3, epoch=1)
     assert [main([*words, "--out=broken"]) for _ in range(2)] == [130, 0]
     assert results_in("broken")["fwt"] == results_in("whole")["fwt"]
-    monkeypatch.setattr(transfer, "measure_before", lambda *_: None)
+    monkeypatch.setattr(transfer, "measure_untrained", lambda _: [])
     assert main([*words, "--out=unmeasured"]) == 0
     assert results_in("unmeasured")["accuracy_matrix"] == results_in("whole")["accuracy_matrix"]
