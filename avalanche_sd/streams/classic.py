@@ -73,7 +73,7 @@ class _Classes(NamedTuple):
     """A data set that has yet to be read, so that bad arguments are refused first."""
 
     title: str
-    count: int
+    number: int
     normalisation: Normalisation
     load: Callable[[], DataSet]
 
@@ -91,10 +91,10 @@ def _split(
     _Arguments(
         tasks=tasks, validation=validation, seed=seed, scenario=scenario, first_classes=first
     )
-    labels: Sequence[Any] = range(classes.count) if order is None else order
+    labels: Sequence[Any] = range(classes.number) if order is None else order
     if isinstance(order, str) and order == "shuffled":  # with the generator that TRGP's code uses
-        labels = np.random.RandomState(seed).permutation(classes.count).tolist()
-    groups = class_groups(labels, tasks, classes.title, classes.count, first=first)
+        labels = np.random.RandomState(seed).permutation(classes.number).tolist()
+    groups = class_groups(labels, tasks, classes.title, classes.number, first=first)
     images = classes.load()
     return split_classes(images, groups, classes.normalisation, validation, seed, augment, scenario)
 
