@@ -32,8 +32,8 @@ _SAMPLE_DRAW, _FIRST_FISHER_DRAW = 1, 2
 class Context:
     """One extension's view of its projector."""
 
-    model: nn.Module
-    method: Method
+    model: nn.Module  #: The protected model.
+    method: Method  #: The method, with its settings.
     #: The layers that can be projected, by name. Each has a ``module``, ``weight`` and ``bias``.
     layers: Mapping[str, Layer]
     #: What the extension's ``remember`` last returned, on the CPU. At first it is empty.
@@ -97,7 +97,7 @@ class _Running(Context):
 class Step(_Running):
     """One training step."""
 
-    batch: Any
+    batch: Any  #: The batch that the step trains on.
     #: The model's output for ``batch``. In ``around_step`` it does not exist yet, and is ``None``.
     output: Any = None
     #: The task label of each example, if a batch may mix tasks.
@@ -108,7 +108,7 @@ class Step(_Running):
 class Task(_Running):
     """One task, as it begins, ends or is remembered."""
 
-    label: int
+    label: int  #: The task's label.
     data: TaskData
     added: AddedParameters
     #: The constraints that the task trains under, by layer name, one for each group.

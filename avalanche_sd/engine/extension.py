@@ -31,7 +31,7 @@ class Extension(Settings):
     #: The key of its entry in the projector's ``state_dict()``. By default, the class's name.
     state_key: ClassVar[str | None] = None
     #: Set this if no step leaves anything in ``scratch`` or ``cache`` that a later one reads. A run
-    #: then resumes after its last epoch, and otherwise after its last whole task.
+    #: is then also saved between epochs, about once a minute, and not only after each task.
     resumes_within_a_task: ClassVar[bool] = False
 
     overridable: ClassVar = (*HOOKS, "needs_calls")

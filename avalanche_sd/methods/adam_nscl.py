@@ -22,9 +22,11 @@ class AdamNSCLMethod(Method):
     """Eigenvalues up to this multiple of the smallest are free. It is the paper's ``a``. ``None``
     means the method's default, 10 for Adam-NSCL, or under Space Decoupling its ε for I."""
     floor: Annotated[Real, Field(ge=1e-12, le=1)] = 1e-7
-    """The smallest eigenvalue counts as at least this share of the largest."""
+    """The smallest eigenvalue counts as at least this share of the largest. Below that it is
+    rounding noise, and each device would pick another space."""
     frobenius_gain: bool = True
-    """Whether to divide steps by the Frobenius norm of the projection matrix."""
+    """Whether to divide steps by the Frobenius norm of the projection matrix, as the published
+    learning rates assume."""
     norm_penalty: NonNegative = 100.0
     """The weight of the EWC penalty on normalisation layers."""
     average_batches: bool = False

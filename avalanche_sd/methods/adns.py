@@ -22,7 +22,8 @@ class AdNSMethod(AdamNSCLMethod):
     """Adam-NSCL with a tightening ratio, and a null space shared with the previous one."""
 
     last_ratio: Ratio | None = None
-    """The ratio at the end of the stream. ``None`` means ``ratio`` if that is set, or else 150."""
+    """The ratio at the end of the stream. ``None`` means ``ratio`` if that is set. If neither is,
+    the ratio falls from 160 to 150. With SD, ``ratio`` defaults to 5."""
     tasks: Count | None = None
     """The number of tasks, by default the stream's. If it is unknown, the ratio stays constant."""
     shared_rank: Share = 0.9

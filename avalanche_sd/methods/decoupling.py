@@ -40,13 +40,13 @@ class SpaceDecoupling(Settings):
             null-space methods.
         stability_zeta: ζ, the slack on Î. 0 is hard projection.
         plasticity_zeta: ζ on R̂.
-        strength: how strongly a direction with eigenvalue λ is protected: ``λ / (λ + ζ)`` for
+        strength: How strongly a direction with eigenvalue λ is protected: ``λ / (λ + ζ)`` for
             ``"ridge"``, ``1 - ζ`` for ``"constant"``.
-        min_cosine: the cosine from which a direction counts as shared by two spaces. ``None``
+        min_cosine: The cosine from which a direction counts as shared by two spaces. ``None``
             adapts to each layer and task: the cosine is that of the task's inputs to their own
             space, and R is truncated in proportion to the task's overlap with the earlier ones.
             With a number, R's ε applies in full. 0.999 fits the paper's table of dimensions.
-        accumulate: whether I keeps earlier tasks' overlaps too, and not only the latest.
+        accumulate: Whether I keeps earlier tasks' overlaps too, and not only the latest.
         split: ``False`` leaves I empty, so that R's ε and ζ apply to all of S̄. For ablations.
     """
 

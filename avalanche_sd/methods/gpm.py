@@ -20,7 +20,8 @@ class GPMMethod(Method):
 
     threshold: Threshold = DEFAULT
     """The share of each task's input energy that the basis must cover. At 1 it protects all that
-    the data spans. A dict sets it by module name or pattern."""
+    the data spans. A dict sets it by module name or pattern: an exact name wins, then the longest
+    pattern, and other layers get the default."""
     threshold_step: Annotated[Real, Field(ge=0, le=1)] = 0.0
     """This is added to the threshold with each task, up to 1."""
     softness: Positive | None = None

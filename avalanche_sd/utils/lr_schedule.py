@@ -13,22 +13,23 @@ LearningRate = Annotated[Real, Field(gt=0, le=1e30)]
 class Schedule(Settings):
     """Settings for the size of a task's steps, and for which weights the task ends with."""
 
+    #: How the learning rate falls within a task. ``cosine`` takes it to 0, step by step.
     schedule: Literal["constant", "cosine", "plateau", "steps"] = "constant"
     #: Under ``steps``, the learning rate is multiplied by ``decay`` after each of these epochs.
     milestones: tuple[Count, ...] = (30, 60)
     #: Under ``plateau``, the learning rate is multiplied by ``decay`` after this many epochs
     #: without a better validation loss.
     patience: Count = 6
-    decay: Annotated[Real, Field(gt=0, lt=1)] = 0.5
+    decay: Annotated[Real, Field(gt=0, lt=1)] = 0.5  #: The factor of ``steps`` and ``plateau``.
     #: Under ``plateau``, the task ends once the learning rate has decayed below this.
     min_lr: Annotated[Real, Field(ge=0)] = 1e-5
     #: Whether a task ends with the last epoch's weights, or those with the best validation loss.
     keep: Literal["last", "best"] = "last"
-    #: If set, the learning rate of the first parameter group from the second task on.
+    #: If set, the learning rate of the backbone (the first parameter group) after the first task.
     later_lr: LearningRate | None = None
     #: The epochs at the start of each task in which the learning rate rises from 0.
     warmup: NonNegative = 0.0
-    #: The largest norm of the gradient, over all parameters.
+    #: If set, the largest norm of the gradient, over all parameters.
     clip: Positive | None = None
 
     @property

@@ -43,12 +43,15 @@ class Imported(Settings):
     """A class or function of the user's: its import path, and the keywords to call it with."""
 
     name: str
+    #: The keywords to call it with.
     arguments: Annotated[dict[str, Any], AfterValidator(_plain)] = Field(default_factory=dict)
-    #: A digest of the user's source files, so that edited code counts as another experiment.
+    #: A digest of its source files, which the run fills in. Edited code is another experiment.
     code: str | None = None
 
 
 class MethodConfig(Settings):
+    #: ``gpm``, ``sgp``, ``trgp``, ``adam-nscl``, ``adns``, ``inflora``, a baseline, ``frozen``,
+    #: ``first-task`` or an import path.
     name: str
 
     #: Whether the method keeps examples of earlier tasks, or ``None`` if that is unknown.
@@ -67,22 +70,22 @@ class ImportedMethod(Imported, MethodConfig):
 
 
 class EWCConfig(MethodConfig):
-    ewc_lambda: NonNegative = 10.0
+    ewc_lambda: NonNegative = 10.0  #: The weight of the penalty.
 
 
 class MASConfig(MethodConfig):
-    lambda_reg: NonNegative = 0.03
-    alpha: Annotated[Real, Field(ge=0, le=1)] = 0.5
+    lambda_reg: NonNegative = 0.03  #: The weight of the penalty.
+    alpha: Annotated[Real, Field(ge=0, le=1)] = 0.5  #: The share of old importances to keep.
 
 
 class SIConfig(MethodConfig):
-    si_lambda: NonNegative = 10.0
-    eps: Positive = 1e-7
+    si_lambda: NonNegative = 10.0  #: The weight of the penalty.
+    eps: Positive = 1e-7  #: The damping in the importances' denominator.
 
 
 class LwFSettings(Settings):
-    alpha: NonNegative = 1.0
-    temperature: Positive = 2.0
+    alpha: NonNegative = 1.0  #: The weight of the distillation.
+    temperature: Positive = 2.0  #: The temperature of its softmax.
 
 
 class LwFConfig(LwFSettings, MethodConfig):
@@ -94,27 +97,27 @@ class Rehearsing(MethodConfig):
 
 
 class ReplayConfig(Rehearsing):
-    mem_size: Count = 1000
+    mem_size: Count = 1000  #: The examples to keep in all.
 
 
 class AGEMConfig(Rehearsing):
-    patterns_per_experience: Count = 100
-    sample_size: Count = 256
+    patterns_per_experience: Count = 100  #: The examples to keep of each task.
+    sample_size: Count = 256  #: The examples in each reference gradient.
 
 
 class GEMConfig(Rehearsing):
-    patterns_per_experience: Count = 100
-    memory_strength: NonNegative = 0.5
+    patterns_per_experience: Count = 100  #: The examples to keep of each task.
+    memory_strength: NonNegative = 0.5  #: The margin in favour of backward transfer.
 
 
 class DERConfig(Rehearsing):
-    mem_size: Count = 1000
-    alpha: NonNegative = 0.1
-    beta: NonNegative = 0.5
+    mem_size: Count = 1000  #: The examples to keep in all, with their logits.
+    alpha: NonNegative = 0.1  #: The weight of the loss on those logits.
+    beta: NonNegative = 0.5  #: The weight of the loss on their labels.
 
 
 class ICaRLConfig(Rehearsing):
-    memory_size: Count = 1000
+    memory_size: Count = 1000  #: The examples to keep in all.
 
 
 BASELINES: dict[str, type[MethodConfig]] = {
@@ -205,7 +208,9 @@ def with_first_tolerance(method: Any) -> Any:
 
 
 class ProjectionConfig(MethodConfig, _ClassSection):
+    #: ``true`` or a section of settings turns Space Decoupling on.
     decoupling: Annotated[SpaceDecoupling | None, BeforeValidator(as_section)] = None
+    #: One extension or a list, each a name, an import path or a section with a ``name``.
     extensions: Annotated[
         tuple[SerializeAsAny[ExtensionConfig], ...], BeforeValidator(_extension_configs)
     ] = ()

@@ -70,14 +70,20 @@ class PerClass(Settings):
 
 
 class BenchmarkConfig(Settings):
+    #: ``digits``, ``pmnist``, ``rmnist``, ``cifar100``, ``miniimagenet``, ``tinyimagenet``,
+    #: ``folders`` or an import path.
     name: str
-    tasks: Count
-    first_tasks: Count | None = None
+    tasks: Count  #: The number of tasks in the stream.
+    first_tasks: Count | None = None  #: If set, the run stops after this many tasks.
+    #: The share of the training data that is held out.
     validation: Annotated[Real, Field(ge=0, lt=1)] = 0.1
-    augment: bool = False
-    scenario: Scenario = "task-incremental"
+    augment: bool = False  #: Whether training images are cropped and flipped at random.
+    scenario: Scenario = "task-incremental"  #: How a split benchmark labels its classes.
+    #: The most examples to keep of each class, as in ``{train: 60, valid: 20, test: 30}``.
     per_class: PerClass = PerClass()
+    #: The number of classes in the first class-incremental task. The others share the rest.
     first_classes: Count | None = None
+    #: A list of the labels to use, or ``shuffled`` by the seed.
     class_order: tuple[Annotated[int, Field(ge=0)], ...] | Literal["shuffled"] | None = None
 
     @property
@@ -92,12 +98,13 @@ class BenchmarkConfig(Settings):
 
 
 class FoldersConfig(BenchmarkConfig):
-    size: Count = 64
+    size: Count = 64  #: Under ``folders``, the side to which images are squashed.
 
 
 class RotatedConfig(BenchmarkConfig):
+    #: Under ``rmnist``, the angle between tasks.
     degrees: Annotated[Real, Field(ge=-360, le=360)] = 30.0
-    examples: Count | None = None
+    examples: Count | None = None  #: Under ``rmnist``, the training images to use, if not all.
 
 
 class ImportedBenchmark(Imported):
@@ -109,6 +116,7 @@ class ImportedBenchmark(Imported):
 
 
 class ModelConfig(Settings):
+    #: ``mlp``, ``alexnet``, ``reduced-resnet18``, ``preact-resnet18``, ``vit`` or an import path.
     name: str
 
 
@@ -117,16 +125,17 @@ class ImportedModel(Imported, ModelConfig):
 
 
 class MLPConfig(ModelConfig):
-    hidden: tuple[Count, ...] = (100, 100)
+    hidden: tuple[Count, ...] = (100, 100)  #: The widths of the MLP's hidden layers.
 
 
 class ResNetConfig(ModelConfig):
-    #: The channels of the first stage. ``None`` means the paper's.
+    #: A ResNet's channels in its first stage. ``None`` means the paper's.
     width: Count | None = None
 
 
 class TaskNormConfig(ModelConfig):
     # ``Config`` sets the real default. This one keeps the folder names of version 1's runs.
+    #: Whether AlexNet or the reduced ResNet is evaluated with each batch's own statistics.
     batch_statistics: bool = True
 
 
@@ -135,27 +144,29 @@ class ReducedResNetConfig(TaskNormConfig, ResNetConfig):
 
 
 class ViTConfig(ModelConfig):
-    architecture: str = "vit_base_patch16_224.augreg_in21k"
-    size: Count = 224
-    pretrained: bool = True
-    trained_blocks: Count | None = None
+    architecture: str = "vit_base_patch16_224.augreg_in21k"  #: A ViT's name in timm.
+    size: Count = 224  #: The side to which a ViT enlarges its images.
+    pretrained: bool = True  #: Whether a ViT starts from pretrained weights.
+    trained_blocks: Count | None = None  #: If set, only this many last blocks of a ViT train.
+    #: If set, only these of ``qkv``, ``proj``, ``fc1`` and ``fc2`` train in a ViT's blocks.
     trained_layers: tuple[Literal["qkv", "proj", "fc1", "fc2"], ...] | None = None
-    normalise: bool = True
-    crop: bool = False
+    normalise: bool = True  #: Whether a ViT normalises pixels as in its pretraining.
+    crop: bool = False  #: Whether a ViT trains on random resized crops and flips.
 
 
 class TrainConfig(Schedule):
-    epochs: Annotated[Integer, Field(ge=0)]
-    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
-    momentum: Annotated[Real, Field(ge=0, lt=1)] = 0.0
-    lr: LearningRate
-    head_lr: LearningRate | None = None
-    norm_lr: LearningRate | None = None
-    weight_decay: NonNegative = 0.0
-    batch_size: Count = 64
-    eval_batch_size: Count = 64
+    epochs: Annotated[Integer, Field(ge=0)]  #: The most epochs on a task.
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"  #: It restarts with each task.
+    momentum: Annotated[Real, Field(ge=0, lt=1)] = 0.0  #: The momentum of ``sgd``.
+    lr: LearningRate  #: The learning rate with which each task starts.
+    head_lr: LearningRate | None = None  #: If set, the learning rate of the heads.
+    norm_lr: LearningRate | None = None  #: If set, the learning rate of the norm layers.
+    weight_decay: NonNegative = 0.0  #: The weight decay. Per-task heads get none.
+    batch_size: Count = 64  #: The size of a training batch.
+    eval_batch_size: Count = 64  #: The size of a batch in evaluation.
+    #: The type that training steps compute in.
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    compile: bool = False
+    compile: bool = False  #: Whether ``torch.compile`` compiles the model, anew for each task.
 
 
 _BENCHMARK_SECTIONS: dict[str, type[Settings]] = dict.fromkeys(BENCHMARKS, BenchmarkConfig)
@@ -167,6 +178,7 @@ _IMAGE_MODELS: dict[str, type[Settings]] = {
     "preact-resnet18": ResNetConfig,
     "vit": ViTConfig,
 }
+_MODEL_SECTIONS = {"mlp": MLPConfig, **_IMAGE_MODELS}
 
 
 def _by_name(
@@ -192,23 +204,22 @@ def _by_name(
 
 
 class Config(Settings):
-    version: Integer = VERSION
-    #: This key is gone once the file is read. It is listed so that a misspelling gets a suggestion.
-    extends: None = Field(default=None, exclude=True)
-    seed: Seed = 0
+    version: Integer = VERSION  #: The config's format.
+    # This key is gone once the file is read. It is listed so that a misspelling gets a suggestion.
+    extends: None = Field(default=None, exclude=True)  #: The presets or files to start from.
+    seed: Seed = 0  #: It seeds the weights, the splits, the permutations and the training.
     benchmark: Annotated[
         SerializeAsAny[BenchmarkConfig | ImportedBenchmark],
         _by_name(_BENCHMARK_SECTIONS, ImportedBenchmark),
     ]
-    model: Annotated[
-        SerializeAsAny[ModelConfig], _by_name({"mlp": MLPConfig, **_IMAGE_MODELS}, ImportedModel)
-    ]
+    model: Annotated[SerializeAsAny[ModelConfig], _by_name(_MODEL_SECTIONS, ImportedModel)]
     train: TrainConfig
     method: Annotated[
         SerializeAsAny[MethodConfig], _by_name(method_configs(), imported_method_config)
     ]
+    #: Plugins of your own, each with an import path as its ``name``.
     plugins: tuple[Imported, ...] = ()
-    #: It applies only if the benchmark is class-incremental, and then to every method.
+    #: The settings of the class-incremental classifier, or ``false`` for none.
     classifier: Annotated[ClassifierSettings | None, BeforeValidator(as_section)] = (
         ClassifierSettings()
     )

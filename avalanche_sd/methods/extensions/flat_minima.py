@@ -24,13 +24,15 @@ class FlatMinima(Extension):
     The loss is ``L = CE(x, y) + mixup_weight * (g CE(x̃, y) + (1 - g) CE(x̃, y_π))``, where ``π``
     permutes the batch, ``x̃ = (1 - γ) x + γ x_π`` and ``g`` is the mean of ``γ``. A first backward
     pass moves the weights and ``γ`` uphill. The step then uses the gradient of ``L`` at that
-    point, and starts from the original weights.
+    point, and starts from the original weights. Examples are mixed only within their task. ``CE``
+    is the strategy's criterion, which must not also be a plugin, as iCaRL's is.
     """
 
     radius: float = Field(0.05, ge=0)
     """The length of the perturbation of the weights, as one norm over all parameters."""
     mixup_weight: float = Field(0.1, ge=0)
-    """The weight of the mixup term. At 0 this is sharpness-aware minimisation, for any inputs."""
+    """The weight of the mixup term. At 0 this is sharpness-aware minimisation, for any inputs.
+    The authors take 0.1 for GPM, 1e-3 for SGP and 1e-4 for TRGP."""
     mixup_radius: float = Field(0.05, ge=0)
     """The length of the perturbation of the vector γ."""
     concentration: float = Field(20.0, gt=0)

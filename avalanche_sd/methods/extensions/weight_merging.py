@@ -14,7 +14,10 @@ class WeightMerging(Extension):
     """Trains each task on without projection, and keeps a point between the two solutions.
 
     With ``W`` the weights after projected training, and ``D`` their change in the second,
-    unprojected phase, the task ends at ``W + λ D``. The first task has no second phase.
+    unprojected phase, the task ends at ``W + λ D``. The first task has no second phase. What the
+    method freezes stays frozen in it. Each experience must be one whole task, and regression needs
+    ``"1/t"``. With a pretrained model, call ``projector.end_task(loader, task=-1)`` before the
+    first ``remember``, so that ``Λ`` covers that data too.
     """
 
     coefficient: Literal["fisher", "1/t"] = "fisher"
