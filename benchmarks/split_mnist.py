@@ -1,4 +1,4 @@
-"""Measures the table of Split MNIST in docs/class-incremental.md.
+"""Prints the accuracy of two strategies and their controls on class-incremental Split MNIST.
 
 Seed 0 has the natural class order. Each other seed draws its own order, images and weights.
 """

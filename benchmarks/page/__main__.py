@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from avalanche_sd.experiments.exits import exit_status
-from benchmarks.page.blocks import blocks
 from benchmarks.page.plan import Plan
+from benchmarks.page.tables import blocks
 
-PAGES = ["docs/results.md", "docs/sd-results.md", "docs/class-incremental.md", "README.md"]
+PAGES = ["docs/results.md", "README.md"]
 BLOCK = re.compile(r"(<!-- ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 

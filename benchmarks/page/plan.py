@@ -22,8 +22,8 @@ class Row(Settings):
     #: The arguments of ``avalanche-sd run``, without the seed.
     run: str
     label: str = ""
-    #: The target: an ACC this near to the published one, on either side.
-    within: float | None = None
+    #: Whether the gains of the rows below are over this one.
+    control: bool = False
 
     @cached_property
     def config(self) -> Config:
@@ -47,8 +47,6 @@ class Row(Settings):
 class Table(Settings):
     columns: tuple[str, ...]
     rows: tuple[Row, ...]
-    #: Whether the rows come in pairs, and a gain is over the first of its pair.
-    pairs: bool = False
 
 
 class Plan:

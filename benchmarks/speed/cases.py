@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 from torchvision.models import VisionTransformer
 
 from avalanche_sd.models import MLP, AlexNet, PreActResNet18, ReducedResNet18
 
-RECORDS = Path(__file__).parents[1] / "results"
+#: By preset, the dimensions of each layer's spaces in the last task of a run with seed 0.
+RECORDS = json.loads(Path(__file__).with_name("sizes.json").read_text("utf-8"))
 
 
 class Sizes(NamedTuple):
@@ -45,19 +45,17 @@ def recorded(benchmark: str, stand_in: str = "trgp-sd", widening: int = 1) -> Si
     """A method that has no record on this network takes the sizes of ``stand_in``."""
 
     def sizing(method: str, layer: str, inputs: int) -> Sizes:
-        own, other = _record(benchmark, method), _record(benchmark, stand_in)
-        if own is None or own["config"]["model"]["name"] != other["config"]["model"]["name"]:
-            own = other
-        layers = own["dimensions"][-2]
+        other = RECORDS[f"{benchmark}/{stand_in}"]
+        own = RECORDS.get(f"{benchmark}/{method}", other)
+        layers = (own if own["model"] == other["model"] else other)["layers"]
         spaces = layers[layer if layer in layers else "fc2"]  # a shared head has as many inputs
         historic, stability, stable, plastic = (
-            min(widening * int(spaces.get(key, 0)), inputs - 1)
-            for key in ("S", "I", "I_hat", "R_hat")
+            min(widening * spaces.get(key, 0), inputs - 1) for key in ("S", "I", "I_hat", "R_hat")
         )
         trusted = [historic // 2] * 2
-        if "task_spaces" in other:
-            region = other["trust_regions"][-1].get(layer, ())
-            trusted = [min(other["task_spaces"][layer][old], historic) for old in region]
+        if stand_in.startswith("trgp"):
+            region = other["layers"].get(layer, {}).get("trusted", ())
+            trusted = [min(size, historic) for size in region]
         return Sizes(historic, stability, stable, plastic, trusted)
 
     return sizing
@@ -69,12 +67,6 @@ def filled(share: float) -> Sizing:
         return Sizes(rank, 0, 0, rank, [rank // 2] * 2)
 
     return sizing
-
-
-@cache
-def _record(benchmark: str, method: str) -> Any:
-    path = RECORDS / benchmark / f"{method}-seed0.json"
-    return json.loads(path.read_text()) if path.exists() else None
 
 
 def _alexnet(tasks: int) -> nn.Module:
@@ -91,10 +83,10 @@ def _sequential_alexnet(tasks: int) -> nn.Module:
         if name.startswith(("conv", "fc")):
             is_conv, width = name.startswith("conv"), len(layer.weight)
             after = [nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(2)] if is_conv else [nn.ReLU()]
+            if name == "conv3":
+                after.append(nn.Flatten())
             model.add_module(name, layer)
-            model.add_module(
-                f"after_{name}", nn.Sequential(*after, *[nn.Flatten()] * (width == 256))
-            )
+            model.add_module(f"after_{name}", nn.Sequential(*after))
     model.add_module("head", nn.Linear(2048, 10, bias=False))
     return model
 

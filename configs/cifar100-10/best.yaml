@@ -1,4 +1,4 @@
-# TRGP with soft strengths, which is not a published method. docs/results.md has what else was tried.
+# TRGP with soft strengths, which is not a published method.
 extends: cifar100-10-short/trgp
 train: {epochs: 32, lr: 0.2, head_lr: 0.02}
 # Old outputs drift with each step, so the softness is half that of the short preset.

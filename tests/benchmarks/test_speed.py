@@ -1,6 +1,5 @@
 """The speed benchmark's contestants do the work that it claims. Nothing here is timed."""
 
-import json
 import re
 from itertools import product
 
@@ -34,8 +33,8 @@ def test_the_textbook_form_takes_the_same_steps(method):
 @pytest.mark.parametrize("method", ["gpm", "gpm-sd"])
 def test_the_bases_are_as_large_as_in_the_recorded_run(method):
     projector = Contest(CASES["alexnet"], method, CPU).ours().projector
-    record = json.loads((RECORDS / "cifar100-10-short" / f"{method}-seed0.json").read_text())
-    for name, spaces in record["dimensions"][-2].items():
+    record = RECORDS[f"cifar100-10-short/{method}"]
+    for name, spaces in record["layers"].items():
         protected = find_layers(projector.model)[name].size * (1 - spaces["free"])
         assert projector.basis(name).shape[1] == round(protected)
 

@@ -8,17 +8,15 @@ import pytest
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.schema import Config
-from benchmarks.decoupling.supplement import distance
 from benchmarks.page.__main__ import PAGES, rebuild
 from tests.support import ROOT
 
-READINGS = "benchmarks/results/readings.json"
 TABLES = """
 table:
-  columns: [Method, Seeds, ACC, Published, Against it, Gain by seed, Protected]
+  columns: [Method, Seeds, ACC, Published, ACC by seed, Gain by seed, Protected]
   rows:
-    - {run: pmnist/gpm, within: 1}
-    - {run: pmnist/trgp, within: 1}
+    - {run: pmnist/gpm, control: true}
+    - {run: pmnist/trgp, control: true}
     - {run: pmnist/gpm-sd train.lr=0.5}
     - {run: pmnist/trgp-sd}
 """
@@ -26,10 +24,9 @@ table:
 
 @pytest.fixture
 def project(tmp_path):
-    for name in (*PAGES, READINGS):
+    for name in (*PAGES, "benchmarks/tables.yaml"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("Before\n<!-- table -->\nstale\n<!-- end -->\nAfter\n")
-    shutil.copy(ROOT / READINGS, tmp_path / READINGS)
     (tmp_path / "benchmarks/tables.yaml").write_text(TABLES)
     return tmp_path
 
@@ -53,19 +50,19 @@ def test_the_pages_are_up_to_date(tmp_path):
         assert (ROOT / page).read_text("utf-8") == (tmp_path / page).read_text("utf-8")
 
 
-def test_runs_become_rows_with_misses_and_gaps_shown(project):
+def test_runs_become_rows_with_gains_over_the_nearest_control(project):
     finish(project, "pmnist/gpm seed=0", 93.0)
     finish(project, "pmnist/gpm seed=2", 95.0)
-    finish(project, "pmnist/trgp seed=2", 95.3)
+    finish(project, "pmnist/trgp seed=0", 95.3)
     finish(project, "pmnist/gpm-sd train.lr=0.5", 92.0, [{"S": 9, "I_hat": 1, "R_hat": 3}] * 2)
     finish(project, "pmnist/trgp-sd train.epochs=1", 50.0)  # which no row asks for
     rebuild(project, [project / "runs"])
     lines = (project / "README.md").read_text("utf-8").splitlines()
     assert lines[:2] + lines[-2:] == ["Before", "<!-- table -->", "<!-- end -->", "After"]
     assert lines[4:-2] == [
-        "| GPM | 0, 2 | 94.0 ± 1.4 | 93.91 / -3.0 | +0.09: within 1 |  | 15 ± 0 |",
-        "| TRGP | 2 | 95.3 | 96.34 / -0.8 | -1.04: **not** within 1 | +0.3 | 15 |",
-        "| GPM+SD | 0 | 92.0 |  |  | -1.0 | 4 |",
+        "| GPM | 0, 2 | 94.0 ± 1.4 | 93.91 / -3.0 | 93.0, 95.0 |  | 15 ± 0 |",
+        "| TRGP | 0 | 95.3 | 96.34 / -0.8 |  |  | 15 |",
+        "| GPM+SD | 0 | 92.0 |  |  | -3.3 | 4 |",
         "| TRGP+SD | not run |  |  |  |  |  |",
     ]
     assert (project / "benchmarks/results/pmnist/gpm-sd,lr=0.5-seed0.json").is_file()
@@ -77,16 +74,3 @@ def test_a_result_without_a_row_is_refused(project):
     (project / "benchmarks/tables.yaml").write_text(TABLES.replace("0.5", "0.4"))
     with pytest.raises(InputError, match=r"No row .*gpm-sd,lr=0\.5-seed0\.json"):
         rebuild(project)
-
-
-def test_the_reading_of_the_papers_presets_is_the_nearest_to_the_supplement():
-    readings = json.loads((ROOT / READINGS).read_text())["readings"]
-    nearest = min(readings, key=lambda reading: distance(reading["dimensions"]))
-    preset = Config(**documents.load("cifar100-10/gpm-sd")).method.decoupling
-    assert list(nearest.values())[:-1] == [
-        preset.min_cosine,
-        preset.accumulate,
-        False,
-        "own",
-        "part",
-    ]

@@ -179,7 +179,6 @@ def test_a_method_meets_its_baseline_on_the_same_data_and_network(name):
         }
         assert each.train.epochs == naive.train.epochs
     is_pinned = benchmark.removesuffix("-short") in IN_SD_PAPER
-    is_pinned |= name in ("pmnist-short/gpm-sd", "pmnist-short/trgp-sd")  # for recorded results
     assert config.method.decoupling == SpaceDecoupling(min_cosine=0.999 if is_pinned else None)
 
 

@@ -1,3 +1,0 @@
-extends: pmnist-short/trgp
-# The tolerance is the one that the recorded results ran with.
-method: {decoupling: {min_cosine: 0.999}}
