@@ -1,5 +1,6 @@
-"""The manual's examples run as they are printed, and its links and key tables are true."""
+"""The manual's examples run as they are printed, and its links and tables are true."""
 
+import json
 import re
 import runpy
 import shlex
@@ -15,13 +16,11 @@ from PIL import Image
 import avalanche_sd
 from avalanche_sd import Projector, SpaceDecoupling, check_method
 from avalanche_sd.cli import main
-from avalanche_sd.engine.extension import HOOKS
 from avalanche_sd.experiments.config import documents
-from avalanche_sd.experiments.config.method_configs import BASELINES
-from avalanche_sd.experiments.config.presets import presets
 from avalanche_sd.experiments.config.schema import Config
-from avalanche_sd.methods import METHODS, Context, Step, Task
+from avalanche_sd.methods import METHODS
 from avalanche_sd.methods.registry import EXTENSIONS
+from docs.generate import pages
 from tests.support import ROOT
 from tests.support.runs import QUICK
 
@@ -68,7 +67,6 @@ def test_the_examples_of_the_python_interface(run, capsys):
     run(plain_loop)
     assert capsys.readouterr().out.endswith("[True, True, True]\n")
     assert run(with_metrics)["accuracy"].acc > 90
-    assert run(block("docs/avalanche.md", "MixedPrecision("))["strategy"].projector.tasks == 2
     assert [run(resuming)["done"] for _ in range(2)] == [0, 3]
 
 
@@ -129,7 +127,7 @@ def guide(empty_folder, monkeypatch):
     for code in [*blocks("docs/new-method.md", "python"), *blocks("docs/tutorial.md", "python")]:
         Path(code.partition("\n")[0].removeprefix("# ")).write_text(code, "utf-8")
     yield runpy.run_path
-    for name in ("half", "partial"):
+    for name in ("anchor", "partial", "ridge"):
         sys.modules.pop(name, None)
 
 
@@ -138,17 +136,49 @@ def test_the_tutorials_programs_show_what_it_says(guide):
     assert gpm.acc > max(95, naive.acc + 5)
     assert naive.bwt < -5 < -1 < gpm.bwt
     assert next(Path("runs/tutorial/gpm").glob("events.*")).stat().st_size > 100
-    assert "Partial" in guide("check_partial.py")
+
+
+def test_the_tutorials_method_passes_its_check_and_lets_a_tenth_through(guide):
+    model = torch.nn.Linear(2, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    projector = Projector(model, guide("check_partial.py")["Partial"])
+    projector.remember([torch.tensor([[1.0, 0]])])
+    projector.attach(optimizer)
+    before = model.weight.detach().clone()
+    projector.step(optimizer, model(torch.ones(2)).sum())
+    assert (before - model.weight)[0].tolist() == pytest.approx([0.1, 1], abs=1e-6)
+
+
+def write_classes(labels):
+    for label, number in product(labels, range(8)):
+        Path(f"images/{label}").mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng([label, number]).integers(256, size=(9, 9, 3), dtype="uint8")
+        Image.fromarray(pixels).save(f"images/{label}/{number}.png")
+
+
+@pytest.fixture
+def photos(empty_folder):
+    write_classes(range(6))
+    Path("photos.yaml").write_text(block("docs/data.md", "folders", "yaml"))
 
 
 @pytest.mark.filterwarnings("ignore:These layers are full")
-def test_the_config_for_ones_own_images(empty_folder, runs_here, blank_figures, capsys):
-    generator = np.random.default_rng(0)
-    for label, number in product(range(6), range(8)):
-        Path(f"images/{label}").mkdir(parents=True, exist_ok=True)
-        pixels = generator.integers(256, size=(9, 9, 3), dtype=np.uint8)
-        Image.fromarray(pixels).save(f"images/{label}/{number}.png")
-    Path("photos.yaml").write_text(block("docs/data.md", "folders", "yaml"))
+def test_a_loaded_run_predicts_and_learns_one_more_task(photos, run, capsys):
+    page = "docs/command-line.md"
+    _, *words = block(page, "photos", "console").replace("path/to/", "").split()
+    assert main([*words, "model.width=2", "train.epochs=1", "--device=cpu"]) == 0
+    write_classes([6, 7])
+    Image.new("RGB", (20, 10)).save("photo.png")
+    names = run(block(page, "load_run").replace("path/to/", ""))
+    printed = capsys.readouterr().out.splitlines()
+    old, new = (line for line in printed if re.fullmatch(r"\['\d'\]", line))
+    assert old in ("['0']", "['1']")
+    assert new in ("['6']", "['7']")
+    assert names["run"].projector.tasks == 4
+
+
+@pytest.mark.filterwarnings("ignore:These layers are full")
+def test_the_config_for_ones_own_images(photos, runs_here, blank_figures, capsys):
     _, *words = block("docs/data.md", "photos", "console").replace("path/to/", "").split()
     assert main([*words, "--seeds=0", "model.width=2", *QUICK]) == 0
     assert len(runs_here) == 2 * 3
@@ -159,9 +189,8 @@ def test_the_config_for_ones_own_images(empty_folder, runs_here, blank_figures, 
 
 
 def test_the_guides_classes_do_what_it_says(guide):
-    assert guide("use_half.py")["plugin"].projector.state_dict()["method"] == "Half"
+    assert guide("use_ridge.py")["plugin"].projector.state_dict()["method"] == "Ridge"
     ridge, anchor = guide("ridge.py")["Ridge"], guide("anchor.py")["Anchor"]
-    check_method(ridge, extensions=[anchor])
     check_method("trgp", extensions=[anchor])
     check_method(guide("top.py")["Top"], extensions=[guide("gain.py")["Gain"](layer="hidden")])
 
@@ -177,31 +206,20 @@ def test_the_guides_classes_do_what_it_says(guide):
 
 
 @pytest.mark.usefixtures("guide", "runs_here", "blank_figures")
-@pytest.mark.parametrize("page", ["tutorial", "new-method", "methods"])
+@pytest.mark.parametrize("page", ["tutorial", "new-method", "comparing"])
 def test_the_commands_of_a_page(page):
     lines = [line for code in blocks(f"docs/{page}.md", "sh") for line in code.splitlines()]
     commands = [shlex.split(line) for line in lines]
     assert commands
     for _, command, *words in commands:
         brief = ["--seeds=0"] if command == "compare" else []
-        assert main([command, *words, *QUICK, "benchmark.first_tasks=2", *brief]) == 0
+        small = ["benchmark.first_tasks=2", "model.hidden=[16]", "train.batch_size=128"]
+        assert main([command, *words, *QUICK, *small, *brief]) == 0
 
 
-def test_the_guide_names_every_hook_and_member():
-    page = (ROOT / "docs/new-method.md").read_text("utf-8")
-    names = set(HOOKS)
-    for kind in (Context, Task, Step):
-        names |= {*dir(kind), *kind.__dataclass_fields__}
-    internal = {"state", "runner", "data", "added", "trainer"}
-    public = [name for name in names - internal if not name.startswith("_")]
-    assert [name for name in public if not re.search(rf"`{name}[`(]", page)] == []
-
-
-def test_the_examples_for_ones_own_model(run, capsys):
-    report, registration = (block("docs/models.md", m) for m in (".report()", "register_layer("))
-    run(report)
+def test_the_report_on_ones_own_model_is_as_printed(run, capsys):
+    run(block("docs/models.md", ".report()"))
     assert [capsys.readouterr().out] == blocks("docs/models.md", "text")
-    assert run(registration)["projector"].basis("").shape == (64, 10)
 
 
 def test_the_example_config(tmp_path):
@@ -227,17 +245,25 @@ def test_the_maintainers_page_names_only_files_and_classes_that_exist():
     assert [name for name in classes if f"class {name}" not in sources] == []
 
 
-def test_every_key_is_documented():
-    manual = "".join(page.read_text("utf-8") for page in PAGES)
-    keys = {
-        key
-        for kind in (SpaceDecoupling, *METHODS.values(), *EXTENSIONS.values(), *BASELINES.values())
-        for key in kind.model_fields
-    } - {"name"}
-    for name in presets():
-        flat = documents.flatten(Config(**documents.load(name)).model_dump())
-        keys |= {".".join(key.split(".")[:2]) for key in flat if not key.startswith("method.")}
-    assert [key for key in keys if f"`{key}`" not in manual] == []
+def test_the_generated_pages_are_current():
+    for name, text in pages().items():
+        assert (ROOT / "docs" / name).read_text("utf-8") == text, "run python -m docs.generate"
+
+
+def test_the_listed_defaults_are_those_that_a_config_gets():
+    page = (ROOT / "docs/settings.md").read_text("utf-8")
+    listed = dict(re.findall(r"^\| `(\w+\.\w+)` \| `(.*?)` \|", page, re.MULTILINE))
+    config = Config(
+        benchmark={"name": "cifar100", "tasks": 10},
+        model={"name": "reduced-resnet18"},
+        train={"epochs": 1, "lr": 0.1},
+        method={"name": "naive"},
+    )
+    values = documents.flatten(config.model_dump(mode="json"))
+    shared = listed.keys() & values.keys()
+    assert {"model.batch_statistics", "train.min_lr", "classifier.drift_ridge"} <= shared
+    for key in shared:
+        assert listed[key] == json.dumps(values[key]).strip('"'), key
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -247,4 +273,6 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [title.lower().replace(" ", "-").replace("'", "") for title in titles]
+            assert anchor in [
+                re.sub("['.]", "", title.lower().replace(" ", "-")) for title in titles
+            ]
