@@ -1,20 +1,24 @@
 """CIFAR-100 (Krizhevsky 2009): its Python or binary version, parquet, or folders of PNG files."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+import numpy as np
+
 from avalanche_sd.data import parquet
-from avalanche_sd.data.cifar_formats import CLASSES, SHAPE, from_pickle, from_pngs, from_records
-from avalanche_sd.data.classes import check_counts, class_names
-from avalanche_sd.data.decoding import Labelled
-from avalanche_sd.data.files import list_files
+from avalanche_sd.data.classes import check_counts
+from avalanche_sd.data.decoding import Pictures, Plan, decode, opened
+from avalanche_sd.data.files import Files, list_files
 from avalanche_sd.data.images import DataSet, Images
 from avalanche_sd.data.locate import Source
+from avalanche_sd.data.pickles import load_dict
 from avalanche_sd.errors import InputError
 
-__all__ = ["CIFAR100", "CLASSES", "SHAPE"]
-
+CLASSES = 100
+SHAPE = (3, 32, 32)
+_RECORD = np.dtype([("coarse", np.uint8), ("fine", np.uint8), ("pixels", np.uint8, SHAPE)])
 SPLITS = ("train", "test")
 _LAYOUTS = {"": "pickles", ".bin": "binary", ".png": "png"}
 #: The classes in label order, for the layouts that store only numbers.
@@ -35,10 +39,14 @@ Contents = dict[PurePosixPath, bytes]
 def _read(source: Path) -> DataSet | None:
     paths, contents = list_files(source, lambda path: _home(path) is not None)
     if contents:
-        return _from_files(source, contents)
-    if splits := parquet.read_labels(source, paths):
-        return _from_parquet(source, splits)
-    return None
+        data = _from_files(source, contents)
+    elif splits := parquet.read_labels(source, paths):
+        _check_splits(source, splits)
+        plan = Plan(splits["train"], splits["test"], "parquet")
+        data = _from_pngs(source, plan, parquet.read_images(source, plan.images))
+    else:
+        return None
+    return replace(data, names=_NAMES.split()) if data.names[0].isdecimal() else data
 
 
 def _home(path: PurePosixPath) -> PurePosixPath | None:
@@ -62,37 +70,58 @@ def _from_files(source: Path, contents: Contents) -> DataSet:
 
     splits = [copies[root, layout][split] for split in SPLITS]
     if layout == "png":
-        labelled = {path: path.parent.name for files in splits for path in files}
-        names = class_names(source / root, labelled.values(), "CIFAR-100", CLASSES)
-        images = [from_pngs(source, iter(files.items()), labelled, names) for files in splits]
-    else:
-        names = [str(label) for label in range(CLASSES)]
-        parse = from_records if layout == "binary" else from_pickle
-        images = [parse(source / path, files[path]) for files in splits for path in files]
-    return _whole(source / root, images, names, layout)
+        train, test = ({path: path.parent.name for path in files} for files in splits)
+        return _from_pngs(source, Plan(train, test, layout), iter((splits[0] | splits[1]).items()))
+    parse = _from_records if layout == "binary" else _from_pickle
+    images = [parse(source / path, files[path]) for files in splits for path in files]
+    names = [str(label) for label in range(CLASSES)]
+    for split, own in zip(SPLITS, images, strict=True):
+        check_counts(source / root / split, own.labels, names)
+    return DataSet.of(images[0], images[1], layout, names)
 
 
-def _from_parquet(source: Path, splits: Mapping[str, Labelled]) -> DataSet:
-    _check_splits(source, splits)
-    found = (name for split in SPLITS for name in splits[split].values())
-    names = class_names(source, found, "CIFAR-100", CLASSES)
-    images = [
-        from_pngs(source, parquet.read_images(source, splits[split]), splits[split], names)
-        for split in SPLITS
-    ]
-    return _whole(source, images, names, "parquet")
+def _from_pickle(file: Path, content: bytes) -> Images:
+    stored = load_dict(content, str(file))
+    try:
+        pixels, labels = np.asarray(stored["data"]), np.asarray(stored["fine_labels"], np.int64)
+        fits = pixels.dtype == np.uint8 and pixels.shape == (*labels.shape, np.prod(SHAPE))
+        if fits and 0 <= labels.min() <= labels.max() < CLASSES:
+            return Images(pixels.reshape(-1, *SHAPE), labels)
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise InputError(
+        f"{file} is no CIFAR-100 pickle: it needs 'data', uint8 rows of 3072, and as "
+        "many 'fine_labels' from 0 to 99. Get the Python version of CIFAR-100."
+    )
+
+
+def _from_records(file: Path, content: bytes) -> Images:
+    if len(content) % _RECORD.itemsize == 0:
+        records = np.frombuffer(content, _RECORD)
+        if (records["fine"] < CLASSES).all():
+            return Images(records["pixels"], records["fine"].astype(np.int64))
+    raise InputError(
+        f"{file} is truncated or damaged: it needs records of {_RECORD.itemsize} bytes, each with "
+        "a fine label from 0 to 99. Get a fresh copy of CIFAR-100's binary version."
+    )
+
+
+def _from_pngs(source: Path, plan: Plan, files: Files) -> DataSet:
+    def checked() -> Pictures:
+        for path, image in opened(source, files):
+            if image.size != SHAPE[1:]:
+                raise InputError(
+                    f"{source / path} has {image.width} x {image.height} pixels, but CIFAR-100 has "
+                    "32 x 32. Get a fresh copy."
+                )
+            yield path, image
+
+    return decode(source, plan, checked(), "CIFAR-100", CLASSES, SHAPE[-1])
 
 
 def _check_splits(where: Path, found: Collection[str]) -> None:
     if missing := [split for split in SPLITS if split not in found]:
         raise InputError(f"{where / missing[0]} is missing or empty. Get a complete copy.")
-
-
-def _whole(where: Path, parts: list[Images], names: list[str], layout: str) -> DataSet:
-    """Check the class sizes of the training and test splits, and combine them into a data set."""
-    for split, images in zip(SPLITS, parts, strict=True):
-        check_counts(where / split, images.labels, names)
-    return DataSet.of(parts[0], parts[1], layout, _NAMES.split() if names[0].isdecimal() else names)
 
 
 def _download(cache: Path) -> None:

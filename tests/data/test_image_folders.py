@@ -222,7 +222,7 @@ def test_splits_need_the_same_classes(tmp_path):
         load(root)
 
 
-@pytest.mark.parametrize(("arguments", "message"), [({"size": 0}, "size"), ({}, "--data")])
+@pytest.mark.parametrize(("arguments", "message"), [({"size": 0}, "size"), ({}, "with data=")])
 def test_bad_arguments(arguments, message):
     with pytest.raises(InputError, match=message):
         split_image_folders(2, data=None, **arguments)

@@ -53,8 +53,6 @@ def compare(
         Job(name, config, RunFolder(out / name, config), data)
         for name, config in plan(request).items()
     ]
-    if selects and any(getattr(job.config.benchmark, "validation", None) == 0 for job in jobs):
-        raise InputError(NO_VALIDATION.format(request.benchmark))
     check_base(base, {job.config.method.variant for job in jobs})
     points = Counter(job.method for job in {job.point: job for job in jobs}.values())
     has_grid = max(points.values()) > 1

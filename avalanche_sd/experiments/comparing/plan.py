@@ -12,9 +12,7 @@ from avalanche_sd.experiments.comparing.entries import entries, keys_of, section
 from avalanche_sd.experiments.comparing.job import folder_name
 from avalanche_sd.experiments.config import documents
 from avalanche_sd.experiments.config.merging import Document, extension_names, merge, nest
-from avalanche_sd.experiments.config.method_configs import (
-    UserSettings,
-)
+from avalanche_sd.experiments.config.method_configs import UserSettings
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.config.user_methods import resolve_config
 
