@@ -228,7 +228,7 @@ def _number(value: Any) -> Any:
 
 
 def _record_of(strategy: SupervisedTemplate) -> DataRecord:
-    """Return the record of the strategy's data. One without our plugin begins it only now."""
+    """Return the plugin that fingerprints the training data, and add one if there is none."""
     if plugin := plugin_of(strategy):
         return plugin.data_record
     if not any(isinstance(each, DataRecord) for each in strategy.plugins):
@@ -239,7 +239,7 @@ def _record_of(strategy: SupervisedTemplate) -> DataRecord:
 def _check_same_experiment(
     strategy: SupervisedTemplate, state: dict[str, Any], stream: Any, done: int
 ) -> None:
-    """Compare what the checkpoint has recorded. Older ones have no such record."""
+    """Refuse other settings or data than those that the checkpoint records, if it has any."""
     saved, now = state.get("settings", {}), _settings(strategy)
     if (state.get("classifier") or {}).get("format") == 1 and "classifier" in saved:
         # Drift correction was off by default. Such a run goes on with it, unless it is turned off.

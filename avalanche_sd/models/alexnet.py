@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, max_pool2d, relu
 
-from avalanche_sd.errors import InputError
+from avalanche_sd.errors import InputError, setting
 from avalanche_sd.models.heads import TaskHeads
 from avalanche_sd.models.normalised import TaskNormNetwork
 from avalanche_sd.models.statistics import TaskNorm
@@ -28,8 +28,8 @@ class AlexNet(TaskNormNetwork):
         side = (((size - 3) // 2 - 2) // 2 - 1) // 2  # after three convolutions and poolings
         if side < 1:
             raise InputError(
-                f"AlexNet needs images of at least 19 x 19 pixels (got {size}). Raise the size, or "
-                "use a ResNet."
+                f"AlexNet needs images of at least 19 x 19 pixels (got {size}). Raise "
+                f"{setting('benchmark.size')}, or use a ResNet."
             )
         self.conv1 = nn.Conv2d(3, 64, 4, bias=False)
         self.norm1 = TaskNorm(64)

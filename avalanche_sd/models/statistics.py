@@ -11,7 +11,7 @@ from avalanche_sd.engine.layers.norms import Statistics
 
 
 class TaskNorm(nn.modules.batchnorm._BatchNorm):
-    """A BatchNorm of any dimension, whose running statistics its network keeps."""
+    """A BatchNorm of any dimension. Its running statistics are stored in ``TaskStatistics``."""
 
     def __init__(self, channels: int) -> None:
         super().__init__(channels, track_running_stats=False)
@@ -19,7 +19,7 @@ class TaskNorm(nn.modules.batchnorm._BatchNorm):
         self.batch_statistics = True
         #: Its own columns of the network's moments.
         self.columns = slice(channels)
-        #: The moments for the present pass, and whether to write the batch's there or to read them.
+        #: The means and variances of the present pass, and whether to write them or to read them.
         self.lent: tuple[Tensor, bool] | None = None
 
     def forward(self, input: Tensor, record: bool = True) -> Tensor:
@@ -67,7 +67,7 @@ class TaskStatistics(Statistics):
 
     def moments_of(self, task: int | None) -> Tensor:
         own: Any = self.get_submodule(_name(task))
-        # A projector must not see this use of what has yet to be learned, or it would freeze it.
+        # A projector freezes each buffer that it sees in use, so hide those that must still train.
         with torch._C.DisableTorchFunction():
             latest = self.latest.detach()
         with nullcontext() if own.is_trained else torch._C.DisableTorchFunction():

@@ -13,7 +13,7 @@ from avalanche_sd.streams.unwrapping import NotRecognised
 
 
 class Preprocessing(NamedTuple):
-    """What is done to an image whose pixels run from 0 to 1, in the order of these fields."""
+    """The steps that are applied to an image with pixels from 0 to 1, in this order."""
 
     permutation: Tensor | None
     mean: Tensor

@@ -30,7 +30,7 @@ class NotRecognised(Exception):
 
 
 class Part(NamedTuple):
-    """The examples of a data set that come from one source, by one way."""
+    """The examples of a data set that share a source and its transforms."""
 
     source: Any
     #: The indices of these examples in the source, and in the data set.

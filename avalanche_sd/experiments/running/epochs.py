@@ -26,7 +26,7 @@ def seconds_until_save(last_save_took: float) -> float:
 
 
 class EpochCheckpoints(SupervisedPlugin):
-    """Saves or restores as an epoch starts, when all other plugins have ended the one before.
+    """Saves or restores a run at the start of an epoch, when the last one has fully ended.
 
     Args:
         save: Gets the state before an epoch, once enough time has passed since the task began or

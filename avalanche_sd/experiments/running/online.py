@@ -26,7 +26,7 @@ def pieces_of(benchmark: CLScenario) -> list[list[Any]] | None:
 
 
 def with_whole_tasks(benchmark: CLScenario, config: Config) -> CLScenario:
-    """Return the benchmark as it is, or if it is online, one that has the tasks it was cut from."""
+    """Regroup an online benchmark into the tasks that it was cut from. Return others unchanged."""
     train, test = _stream(benchmark, "train", "train_online"), _stream(benchmark, "test")
     if not is_online(next(iter(train), None)):
         return benchmark
@@ -76,7 +76,7 @@ def _completed(piece: Any) -> Any:
 
 
 def _check_settings(config: Config) -> None:
-    """Refuse what would take each small experience for a whole task."""
+    """Refuse the settings that would treat each online experience as a whole task."""
     train, name = config.train, config.method.name
     remedies = {
         "train.schedule=constant": train.schedule != "constant",

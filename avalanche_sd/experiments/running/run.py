@@ -25,7 +25,7 @@ from avalanche_sd.utils.nested import bytes_in
 
 
 class Run:
-    """The training of one config in one folder, from wherever its checkpoints left off."""
+    """Trains one config in one folder, and resumes from the checkpoints there."""
 
     def __init__(self, setup: Setup, folder: RunFolder) -> None:
         self._setup, self._folder = setup, folder
