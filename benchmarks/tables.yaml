@@ -2,7 +2,7 @@
 # A row's gain is over the nearest control above it.
 
 baselines:
-  columns: [Method, Old data, ACC, BWT]
+  columns: [Method, Old data, Seeds, ACC, BWT]
   rows:
     - {run: pmnist-short/naive}
     - {run: pmnist-short/ewc}

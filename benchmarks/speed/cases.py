@@ -81,8 +81,9 @@ def _sequential_alexnet(tasks: int) -> nn.Module:
     ours, model = AlexNet(1), nn.Sequential()
     for name, layer in ours.named_children():
         if name.startswith(("conv", "fc")):
-            is_conv, width = name.startswith("conv"), len(layer.weight)
-            after = [nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(2)] if is_conv else [nn.ReLU()]
+            after: list[nn.Module] = [nn.ReLU()]
+            if name.startswith("conv"):
+                after = [nn.BatchNorm2d(len(layer.weight)), *after, nn.MaxPool2d(2)]
             if name == "conv3":
                 after.append(nn.Flatten())
             model.add_module(name, layer)
