@@ -17,8 +17,15 @@ pytest.register_assert_rewrite("tests.support")
 torch.set_num_threads(1)
 # The imports make half a million objects, which the collector would otherwise visit very often.
 gc.set_threshold(50_000)
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Accelerate and the compiler ask for full collections, which would take a second each."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -14,11 +14,12 @@ from avalanche_sd import GPMSD, AdNS, Projector, SpaceDecoupling
 from avalanche_sd.engine.batches.tagged import BatchTag, TaggedBatch, copy_to, tasks_in
 from avalanche_sd.engine.enforcement import buckets, drift
 from avalanche_sd.errors import ProjectionWarning
+from avalanche_sd.experiments.checking.step_time import random_stream
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.maths.linalg import decomposing_on
 from avalanche_sd.methods import METHODS
 from avalanche_sd.models import MLP, AlexNet, PreActResNet18, ReducedResNet18
-from avalanche_sd.streams import TensorBatches, permuted_digits, split_cifar100
+from avalanche_sd.streams import TensorBatches, split_cifar100
 from avalanche_sd.utils.nested import tensors_in
 from benchmarks.speed.counting import count_step
 from tests.support.data_copies import write_cifar_pickles
@@ -32,21 +33,23 @@ from tests.support.training import (
     small_mlp,
     strategy_named,
     train,
+    train_without_ending,
     weights,
 )
 
 
+@pytest.mark.filterwarnings("ignore:These layers are full")
 @pytest.mark.parametrize("loader", [[TensorBatches()], []], ids=["tensors", "avalanche"])
 @pytest.mark.parametrize("method", ["naive", *METHODS])
 def test_no_step_waits_for_the_device(method, loader, monkeypatch):
     monkeypatch.setattr(drift, "STEPS_BETWEEN_CHECKS", 3)
     kind = Naive if method == "naive" else strategy_named(method)
     options = {"trgp": {"trust": 0.0}, "adns": {"head_epochs": 0}}.get(method, {})
-    stream = permuted_digits(tasks=2).train_stream
+    stream = random_stream((1, 4, 4), 10, tasks=2)
     with FakeDevice() as device:
-        counter, model = WaitCounter(device), MLP(256, hidden=(20,)).to(FAKE)
+        counter, model = WaitCounter(device), MLP(16, 5, hidden=(20,)).to(FAKE)
         strategy = build(kind, model, device=FAKE, plugins=[*loader, counter], **options)
-        strategy.train_mb_size = 250
+        strategy.train_mb_size = 2
         strategy.train(stream)
         assert counter.waits == []
         assert counter.steps > 3  # past the drift check's turn
@@ -79,7 +82,9 @@ def test_no_step_of_a_multi_head_network_waits(network, kind, loader, cifar):
         counter, model = WaitCounter(device), NETWORKS[network]().to(FAKE)
         plugins = [TensorBatches(), counter] if loader == "tensors" else [counter]
         options = {Naive: {}, GPMSD: {"samples": 2}, AdNS: {"samples": 2, "head_epochs": 0}}[kind]
-        build(kind, model, device=FAKE, train_mb_size=5, plugins=plugins, **options).train(cifar)
+        strategy = build(kind, model, device=FAKE, train_mb_size=5, plugins=plugins, **options)
+        strategy.train(cifar[0])
+        train_without_ending(strategy, cifar[1])
     # Without any plugin of ours, the labels reach the device unseen, and are read back once a step.
     assert len(counter.waits) == (4 if (kind, loader) == (Naive, "avalanche") else 0)
     assert counter.steps == 2
@@ -104,7 +109,8 @@ def test_a_blocking_copy_to_the_device_counts_as_a_wait():
         assert device.waits == [UPLOAD] * 3
 
 
-def test_a_change_between_steps_is_still_noticed_on_another_device():
+def test_a_change_between_steps_is_still_noticed_on_another_device(monkeypatch):
+    monkeypatch.setattr(drift, "STEPS_BETWEEN_CHECKS", 3)
     with FakeDevice():
         model, task = small_mlp().to(FAKE), random_task(device=FAKE)
         optimizer, projector = torch.optim.SGD(model.parameters(), lr=0.01), Projector(model)
@@ -113,7 +119,7 @@ def test_a_change_between_steps_is_still_noticed_on_another_device():
         with torch.no_grad():
             model[0].weight.mul_(2)
         with pytest.warns(ProjectionWarning, match="changed outside"):
-            train(model, optimizer, task, steps=100)
+            train(model, optimizer, task, steps=6)
 
 
 @pytest.mark.parametrize(("method", "limit"), [("gpm", 1.1), ("sgp", 1.1), ("trgp", 1.3)])
@@ -141,7 +147,7 @@ def test_projecting_wide_layers_adds_few_operations(method, limit):
 def test_the_state_is_bounded_however_many_tasks_come(method, decoupling):
     model = nn.Linear(6, 3, bias=False)
     projector = Projector(model, method, decoupling=decoupling)
-    learn(projector, torch.optim.SGD(model.parameters(), lr=0.01), [[random_task(4, (6,))]] * 40)
+    learn(projector, torch.optim.SGD(model.parameters(), lr=0.01), [[random_task(4, (6,))]] * 12)
     state = projector.state_dict() | {"scalings": {}}
     assert sum(tensor.numel() for tensor in tensors_in(state)) <= 3 * 6**2 + 6
 

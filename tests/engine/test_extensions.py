@@ -152,7 +152,7 @@ def test_a_subclass_of_trgp_trains_its_scaling_in_the_one_plugin(decoupling):
     class Twin(TRGPMethod):
         pass
 
-    stream, model = permuted_digits(3, validation=0.8).train_stream, MTSimpleMLP(256, 32)
+    stream, model = permuted_digits(3, validation=0.95).train_stream, MTSimpleMLP(256, 32)
     twin, plugin = (
         copy.deepcopy(model),
         ProjectionPlugin(method=Twin(trust=0), decoupling=decoupling),
@@ -292,7 +292,7 @@ def test_the_hooks_run_in_the_documented_order():
 @pytest.mark.parametrize("decoupling", [None, SpaceDecoupling()])
 @pytest.mark.parametrize("kind", [GPM, TRGP])
 def test_a_users_parameters_train_are_routed_by_task_and_are_stored(kind, decoupling, tmp_path):
-    benchmark = permuted_digits(3, validation=0.8)
+    benchmark = permuted_digits(3, validation=0.95)
 
     def make():
         torch.manual_seed(0)
@@ -348,8 +348,11 @@ def test_distillation_acts_under_autocast():
     assert relative_change(gradients[1], gradients[0]) < 0.1
 
 
-@pytest.mark.parametrize("extensions", [[], ["flat-minima", "weight-merging"], [Shift]])
-@pytest.mark.parametrize("method", [*METHODS, Half, TopOne])
+@pytest.mark.parametrize(
+    ("method", "extensions"),
+    [(method, ["flat-minima", "weight-merging", Shift]) for method in METHODS]
+    + [("gpm", []), (Half, []), (TopOne, [Shift])],
+)
 def test_sound_methods_pass_the_conformance_checks(method, extensions):
     generator = torch.get_rng_state()
     assert check_method(method, extensions) is None

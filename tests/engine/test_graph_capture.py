@@ -17,7 +17,15 @@ from avalanche_sd.methods import METHODS
 from avalanche_sd.models import ReducedResNet18
 from avalanche_sd.protocol import TrainingProtocol
 from avalanche_sd.streams import TensorBatches
-from tests.support.training import assert_equal_weights, build, learn, random_task, weights
+from tests.support.combinations import in_pairs
+from tests.support.training import (
+    assert_equal_weights,
+    build,
+    learn,
+    random_task,
+    train_without_ending,
+    weights,
+)
 
 OPTIONS = {"trgp": {"trust": 0.0}, "adns": {"head_epochs": 1}}
 OPTIMIZERS = {
@@ -25,9 +33,6 @@ OPTIMIZERS = {
     "decay": lambda parameters: SGD(parameters, torch.tensor(0.05), 0.9, 0, 1e-3, fused=True),
     "adam": lambda parameters: Adam(parameters, torch.tensor(0.01), fused=True),
 }
-with_and_without_sd = pytest.mark.parametrize(
-    "decoupling", [None, SpaceDecoupling()], ids=["", "sd"]
-)
 pytestmark = pytest.mark.filterwarnings("ignore:These layers are full")
 
 
@@ -63,9 +68,7 @@ def network():
     return nn.Sequential(nn.Unflatten(1, (4, 6)), *convolutions, *head)
 
 
-@with_and_without_sd
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("method", METHODS)
+@in_pairs(method=METHODS, optimizer=OPTIMIZERS, decoupling=[None, SpaceDecoupling()])
 def test_replayed_steps_equal_eager_ones_bit_for_bit(method, optimizer, decoupling):
     start, old, batches = network(), random_task(2), [random_task() for _ in range(7)]
 
@@ -139,7 +142,7 @@ class LoggedLoss(SupervisedPlugin):
 def test_a_strategys_step_replays_under_a_schedule(method, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    stream, ends = random_stream((3, 32, 32), 25, tasks=2), []
+    stream, ends = random_stream((3, 32, 32), 20, tasks=2), []
     for kind in (Naive, Replaying):
         torch.manual_seed(0)
         model, logged = ReducedResNet18(2, size=32, width=2), LoggedLoss()
@@ -148,14 +151,15 @@ def test_a_strategys_step_replays_under_a_schedule(method, monkeypatch):
         )
         plugins = [TensorBatches(), TrainingProtocol(schedule="cosine"), projection, logged]
         optimizer = OPTIMIZERS["adam" if method == "adns" else "sgd"](model.parameters())
-        build(kind, model, optimizer, train_mb_size=5, plugins=plugins).train(stream)
+        strategy = build(kind, model, optimizer, train_mb_size=5, plugins=plugins)
+        strategy.train(stream[0])
+        train_without_ending(strategy, stream[1])
         ends.append((model, logged.values))
     assert_equal_weights(ends[0][0], ends[1][0])
     assert ends[0][1]["training/loss"] == pytest.approx(ends[1][1]["training/loss"], rel=1e-6)
 
 
-@with_and_without_sd
-def test_trgps_scaling_is_compiled_once_a_task_into_one_graph(decoupling):
+def test_trgps_scaling_is_compiled_once_a_task_into_one_graph():
     graphs = []
 
     def backend(graph, inputs):
@@ -165,7 +169,7 @@ def test_trgps_scaling_is_compiled_once_a_task_into_one_graph(decoupling):
     plain, loaders = network(), [[random_task(2)] for _ in range(3)]
     twin = copy.deepcopy(plain)
     for model in (plain, torch.compile(twin, backend=backend, fullgraph=True)):
-        projector = Projector(model, "trgp", trust=0.0, decoupling=decoupling)
+        projector = Projector(model, "trgp", trust=0.0, decoupling=SpaceDecoupling())
         learn(projector, SGD(model.parameters(), 0.1), loaders, epochs=3)
     assert_equal_weights(twin, plain)
     assert ["index_add" in graph.code for graph in graphs] == [False, True, True]

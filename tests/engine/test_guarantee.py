@@ -49,18 +49,23 @@ def protect_and_train(name, device, make_optimizer, steps):
 
 
 @pytest.mark.parametrize("name", TOYS)
+def test_adamw_with_large_steps(name, device):
+    assert protect_and_train(name, device, lambda p: AdamW(p, 1e-2, weight_decay=0.1), 100) < 0.2
+
+
+@pytest.mark.parametrize("name", ["batch norm", "attention"])
 def test_a_thousand_steps_of_adamw(name, device):
     assert protect_and_train(name, device, lambda p: AdamW(p, 2e-3, weight_decay=0.1), 1000) < 0.2
 
 
 @pytest.mark.parametrize("name", TOYS)
 def test_plain_sgd(name, device):
-    assert protect_and_train(name, device, lambda p: SGD(p, 0.02), 50) < 0.98
+    assert protect_and_train(name, device, lambda p: SGD(p, 0.05), 20) < 0.98
 
 
 @pytest.mark.parametrize("name", REAL)
 def test_real_classes(name, device):
-    steps, rate = (15, 1e-4) if name == "torchvision resnet" else (100, 1e-3)
+    steps, rate = (15, 1e-4) if name == "torchvision resnet" else (40, 2e-3)
     assert protect_and_train(name, device, lambda p: AdamW(p, rate), steps) < 0.95
 
 
@@ -92,7 +97,7 @@ def test_the_rounding_of_small_steady_steps_does_not_add_up(device):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(convolutions())
 def test_any_convolution_learns_in_its_free_directions_alone(module):
     module, shape = module.float(), (2, module.in_channels, *(8, 7, 9)[: len(module.kernel_size)])

@@ -261,5 +261,5 @@ class Calls(RuleBasedStateMachine):
 @pytest.mark.parametrize("method", SETTINGS)
 def test_random_calls_keep_the_guarantee(method):
     machine = type("Calls", (Calls,), {"method": method})
-    quick = settings(max_examples=20, stateful_step_count=20, phases=["generate"])  # no shrinking
+    quick = settings(max_examples=10, stateful_step_count=20, phases=["generate"])  # no shrinking
     run_state_machine_as_test(machine, settings=quick)

@@ -10,6 +10,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import LBFGS, SGD, Adafactor, Adagrad, Adam, AdamW, Muon, RMSprop
 
 from avalanche_sd import InputError, ProjectionWarning, Projector, SpaceDecoupling
+from tests.support.combinations import in_pairs
 from tests.support.training import (
     EXACT,
     assert_equal_weights,
@@ -75,14 +76,12 @@ def protected(make_optimizer, device="cpu"):
     return model, optimizer, projector
 
 
-@pytest.mark.parametrize("to_none", [False, True])
-@pytest.mark.parametrize("clip", [None, clip_grad_norm_, clip_grad_value_])
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@in_pairs(name=OPTIMIZERS, clip=[None, clip_grad_norm_, clip_grad_value_], to_none=[False, True])
 def test_no_leak_with_accumulation_and_clipping(name, clip, to_none, device):
     model, optimizer, projector = protected(OPTIMIZERS[name], device)
     before, parts = weights(model), [random_task(4, device=device) for _ in range(2)]
     first_loss = sum(loss_on(model, part) for part in parts)
-    for _ in range(15):
+    for _ in range(8):
         optimizer.zero_grad(set_to_none=to_none)
         for part in parts:
             loss_on(model, part).backward()

@@ -16,6 +16,7 @@ from avalanche_sd.methods import METHODS, Extension
 from avalanche_sd.models import MLP
 from avalanche_sd.streams import permuted_digits
 from tests.support import ROOT
+from tests.support.combinations import in_pairs
 from tests.support.training import (
     assert_equal_weights,
     build,
@@ -73,9 +74,7 @@ def outputs(projector, inputs, label):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-@with_and_without_sd
-@pytest.mark.parametrize("phase", PHASES)
-@every_method
+@in_pairs(method=METHODS, phase=PHASES, sd=[None, SpaceDecoupling()])
 def test_detach_and_export_leave_nothing_and_keep_the_outputs(method, phase, sd):
     model, task, label = network(), random_task(), int(PHASES.index(phase) > 1)
     clean = traces(model, optimizer := SGD(model.parameters(), 0.1))

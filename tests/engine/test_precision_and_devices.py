@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from avalanche_sd import InputError, Projector, SpaceDecoupling
 from avalanche_sd.methods import METHODS
+from tests.support.combinations import in_pairs
 from tests.support.fake_device import FAKE, FakeDevice
 from tests.support.training import (
     EXACT,
@@ -127,9 +129,9 @@ def compiled_in_place(model):
     return model
 
 
-@pytest.mark.parametrize("method", ["gpm", "trgp"])
 @pytest.mark.parametrize(
-    "compile", [lambda model: torch.compile(model, backend="aot_eager"), compiled_in_place]
+    ("compile", "method"),
+    [(partial(torch.compile, backend="aot_eager"), "trgp"), (compiled_in_place, "gpm")],
 )
 def test_a_compiled_model_trains_like_a_plain_one(compile, method):
     plain, loaders = Lambda(lambda self, x: self.net(x), net=network()), [[t] for t in tasks(3)]
@@ -231,9 +233,7 @@ def test_the_fake_device_catches_a_stray_tensor():
             there @ torch.ones(4)
 
 
-@pytest.mark.parametrize("momentum", [0.0, 0.5])
-@pytest.mark.parametrize("decoupling", [None, SpaceDecoupling()], ids=["base", "sd"])
-@pytest.mark.parametrize("method", METHODS)
+@in_pairs(method=METHODS, decoupling=[None, SpaceDecoupling()], momentum=[0.0, 0.5])
 @pytest.mark.filterwarnings("ignore:.* are not protected")
 def test_another_device_gives_the_same_weights_and_takes_over_the_state(
     method, decoupling, momentum

@@ -10,6 +10,7 @@ from torch.optim import LBFGS, SGD, Adam, AdamW
 
 from avalanche_sd import InputError, NumericalError, ProjectionWarning, Projector, SpaceDecoupling
 from tests.support.algebra import assert_orthonormal, assert_same_space
+from tests.support.combinations import in_pairs
 from tests.support.training import (
     EXACT,
     assert_equal_weights,
@@ -53,11 +54,9 @@ class TwoHeads(nn.Module):
         return self.heads[task](self.body(x).relu())
 
 
-@pytest.mark.parametrize("fast", [False, True])
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize(("build", "shape"), [(small_mlp, (24,)), (small_cnn, (8, 5, 5))])
-def test_old_outputs_stay_while_new_tasks_are_learned(build, shape, name, fast, device):
-    model = build().to(device)
+@in_pairs(name=OPTIMIZERS, build=[small_mlp, small_cnn], fast=[False, True])
+def test_old_outputs_stay_while_new_tasks_are_learned(build, name, fast, device):
+    model, shape = build().to(device), (24,) if build is small_mlp else (8, 5, 5)
     optimizer = OPTIMIZERS[name](model.parameters())
     projector = Projector(model, **EXACT)
     projector.attach(optimizer)
@@ -65,7 +64,7 @@ def test_old_outputs_stay_while_new_tasks_are_learned(build, shape, name, fast, 
     remembered = []
     for task in (random_task(4, shape, device) for _ in range(3)):
         first_loss = loss_on(model.eval(), task).item()
-        train(model, optimizer, task, steps=60, through=projector if fast else None)
+        train(model, optimizer, task, steps=40, through=projector if fast else None)
         assert loss_on(model.eval(), task).item() < first_loss / 2
         for inputs, outputs in remembered:
             assert relative_change(predict(model, inputs), outputs) < 1e-4

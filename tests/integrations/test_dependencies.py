@@ -157,6 +157,7 @@ def test_trgp_folds_its_matrices_exactly_under_autocast():
 
 @pytest.mark.slow
 def test_the_users_switch_for_tf32_reaches_cudnn_after_remember():
+    """It needs a process in which no switch has been touched, so it cannot be forked."""
     program = """if True:
         import torch
         from avalanche_sd import Projector

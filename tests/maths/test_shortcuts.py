@@ -98,7 +98,7 @@ def test_stored_logits_teach_as_the_teacher_itself_does(plugins):
     results, passes = [], []
     for store in (True, False):
         torch.manual_seed(0)
-        stream, model = permuted_digits(tasks=2).train_stream, MLP(256)
+        stream, model = permuted_digits(tasks=2, validation=0.9).train_stream, MLP(256)
         options = {"head_epochs": 1, "train_epochs": 3, "frobenius_gain": False}
         strategy = build(
             AdNS, model, store_logits=store, plugins=[TensorBatches(), *plugins], **options

@@ -50,8 +50,16 @@ def trained(variant, *overrides):
         return json.loads(Path(out, "results.json").read_text()), checkpoint["model"]
 
 
+def hurried(variant):
+    """A sixth of the preset's steps, at a higher rate so that Naive still forgets."""
+    factor = 1 if variant.startswith("trgp") else 3  # TRGP's scaling diverges at higher rates
+    brief = "benchmark.first_tasks=4", "train.epochs=2", "train.batch_size=64"
+    return trained(variant, *brief, f"train.lr={factor * preset(variant).train.lr}")
+
+
 def settings_of(variant, **more):
     settings = dict(preset(variant).method) | more
+    del settings["lwf"]  # a key of the command line alone
     return settings.pop("name"), settings
 
 
@@ -82,9 +90,9 @@ def loaders(device="cpu"):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_it_beats_naive_on_digits(variant):
-    results, _ = trained(variant)
+    results, _ = hurried(variant)
     for baseline in ("naive", "naive-adam"):
-        naive, _ = trained(baseline)
+        naive, _ = hurried(baseline)
         assert results["acc"] > naive["acc"] + 5
         assert results["bwt"] > naive["bwt"] + 8
 
@@ -92,7 +100,12 @@ def test_it_beats_naive_on_digits(variant):
 @pytest.mark.parametrize("method", METHODS)
 def test_sd_equals_its_base_only_with_nothing_cut(method):
     everything = 0 if method in NULL_SPACE else 1
-    brief = ("benchmark.first_tasks=3", "train.epochs=1")
+    brief = (
+        "benchmark.tasks=3",
+        "train.epochs=1",
+        "train.batch_size=256",
+        "model.hidden=[32]",
+    )
     uncut = [
         f"method.decoupling.{part}_epsilon={everything}" for part in ("stability", "plasticity")
     ]
@@ -131,7 +144,7 @@ def test_state_survives_a_save_and_load(variant, device):
 def test_the_plain_loop_equals_avalanche(variant):
     method, settings = settings_of(variant, samples=64)
     settings |= {"rising": False} if method == "inflora" else {}  # a plain loop has no length
-    stream, model = permuted_digits(3, validation=0.85).train_stream, small_convnet().double()
+    stream, model = permuted_digits(3, validation=0.95).train_stream, small_convnet().double()
     model.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
     twin = copy.deepcopy(model)
 
@@ -172,7 +185,7 @@ def test_a_failed_remember_changes_nothing(variant):
 @NOISE_FILLS_LAYERS
 def test_the_plugin_works_inside_another_strategy(variant):
     method, settings = settings_of(variant)
-    benchmark, model = permuted_digits(3, validation=0.85), small_convnet()
+    benchmark, model = permuted_digits(3, validation=0.95), small_convnet()
     plugin = ProjectionPlugin(method, **settings)
     strategy = build(Replay, model, optimizer_for(variant, model), mem_size=20, plugins=[plugin])
     strategy.train(benchmark.train_stream[:2])

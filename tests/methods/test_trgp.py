@@ -55,7 +55,7 @@ def as_task(projector, task, inputs):
 
 @pytest.fixture(scope="module")
 def digits():
-    return permuted_digits(3, validation=0.7)
+    return permuted_digits(3, validation=0.85)
 
 
 @given(seeds)

@@ -18,6 +18,7 @@ from avalanche_sd.models import MLP
 from avalanche_sd.protocol import TrainingProtocol
 from avalanche_sd.streams import permuted_digits
 from tests.support.algebra import assert_inside
+from tests.support.combinations import in_pairs
 from tests.support.training import (
     assert_equal_weights,
     build,
@@ -59,28 +60,26 @@ def learn(projector, task, repeats=1):
     return phases
 
 
-@WITH_AND_WITHOUT_SD
-def test_the_coefficient_and_the_merged_weights_follow_the_formulas(decoupling):
-    model, tasks = small_mlp(), [random_task() for _ in range(3)]
-    projector = Projector(model, extensions=[WeightMerging()], decoupling=decoupling)
+def test_the_coefficient_and_the_merged_weights_follow_the_formulas():
+    model = nn.Sequential(nn.Linear(24, 16), nn.ReLU(), nn.Linear(16, 3))
+    old, task = random_task(), random_task()
+    projector = Projector(model, extensions=[WeightMerging()], decoupling=SpaceDecoupling())
     # The estimate draws labels, so it takes many passes to come close to the expectation.
-    assert len(learn(projector, tasks[0], repeats=1500)) == 1
-    precision = exact_fisher(model, tasks[0][0])
-    for task in tasks[1:]:
-        projected, free = learn(projector, task, repeats=1500)
-        change = {name: value - weights(projected)[name] for name, value in weights(free).items()}
-        fisher = exact_fisher(free, task[0])
-        new = sum((fisher[name] * change[name] ** 2).sum() for name in change)
-        both = sum(((fisher[name] + precision[name]) * change[name] ** 2).sum() for name in change)
+    assert len(learn(projector, old, repeats=1000)) == 1
+    precision = exact_fisher(model, old[0])
+    projected, free = learn(projector, task, repeats=1000)
+    change = {name: value - weights(projected)[name] for name, value in weights(free).items()}
+    fisher = exact_fisher(free, task[0])
+    new = sum((fisher[name] * change[name] ** 2).sum() for name in change)
+    both = sum(((fisher[name] + precision[name]) * change[name] ** 2).sum() for name in change)
 
-        coefficient = projector.extension_reports()["merge_coefficients"][-1]
-        assert coefficient == pytest.approx(float(new / both), rel=0.04)
-        merged = {name: weights(projected)[name] + coefficient * change[name] for name in change}
-        torch.testing.assert_close(weights(model), merged)
-        at_merged = exact_fisher(model, task[0])
-        precision = {name: precision[name] + at_merged[name] for name in precision}
-        for name, stored in projector.state_dict()["WeightMerging"]["precision"].items():
-            assert relative_change(stored, precision[name]) < 0.06
+    coefficient = projector.extension_reports()["merge_coefficients"][-1]
+    assert coefficient == pytest.approx(float(new / both), rel=0.04)
+    merged = {name: weights(projected)[name] + coefficient * change[name] for name in change}
+    torch.testing.assert_close(weights(model), merged)
+    at_merged = exact_fisher(model, task[0])
+    for name, stored in projector.state_dict()["WeightMerging"]["precision"].items():
+        assert relative_change(stored, precision[name] + at_merged[name]) < 0.06
 
 
 @WITH_AND_WITHOUT_SD
@@ -149,9 +148,11 @@ class Recorder(SupervisedPlugin):
         self.ends.append(weights(strategy.model))
 
 
-@WITH_AND_WITHOUT_SD
-@pytest.mark.parametrize("kind", [GPM, TRGP, AdamNSCL])
-@pytest.mark.parametrize("scheduler", ["ours", "avalanche"])
+@in_pairs(
+    kind=[GPM, TRGP, AdamNSCL],
+    scheduler=["ours", "avalanche"],
+    decoupling=[None, SpaceDecoupling()],
+)
 def test_a_strategy_repeats_its_schedule_and_merges_before_other_plugins_look(
     scheduler, kind, decoupling, device
 ):

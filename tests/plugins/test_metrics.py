@@ -154,7 +154,7 @@ def test_a_baseline_publishes_no_dimensions(digits):
 @pytest.mark.parametrize("order", [[2, 1, 0], [1, 2], [0, 0, 1, 1], [0, 1, 2, 0]])
 def test_the_matrix_follows_the_tasks_that_were_trained(order, online, digits):
     matrix, learned = AccuracyMatrix(), {}
-    strategy = strategy_with(Naive, matrix, eval_mb_size=400)
+    strategy = strategy_with(Naive, matrix, train_mb_size=128, eval_mb_size=400)
 
     def accuracy(task):
         x, y, _ = digits.test_stream[task].dataset.examples.batch(torch.arange(360), False)

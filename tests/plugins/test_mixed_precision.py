@@ -46,6 +46,7 @@ from tests.support.training import (
     relative_change,
     small_mlp,
     strategy_named,
+    train_without_ending,
     weights,
 )
 
@@ -126,8 +127,7 @@ def test_float32_outputs_on_remembered_data_stay(method, dtype, device):
     assert {each.dtype for each in model.parameters()} == {torch.float32}
 
 
-@pytest.mark.parametrize("momentum", [0, 0.9])
-@pytest.mark.parametrize("method", ["gpm", "trgp", "adam-nscl"])
+@pytest.mark.parametrize(("method", "momentum"), [("gpm", 0), ("trgp", 0.9), ("adam-nscl", 0.9)])
 def test_no_step_leaks_on_a_resnet_with_sd(method, momentum, device):
     stream, model = random_stream((3, 32, 32), 10, 2), ReducedResNet18(2, size=32, width=4)
     strategy = build(
@@ -142,9 +142,8 @@ def test_no_step_leaks_on_a_resnet_with_sd(method, momentum, device):
     )
     strategy.train(stream[0])
     before = weights(model)
-    check = watching(after_training_epoch=lambda _: assert_no_leak(strategy.projector, before))
-    strategy.plugins.insert(0, check)
-    strategy.train(stream[1])
+    train_without_ending(strategy, stream[1])
+    assert_no_leak(strategy.projector, before)
 
 
 def test_the_bases_are_those_of_float32():

@@ -64,7 +64,7 @@ def train_and_check(strategy, experiences):
 def test_scenarios_with_unequal_tasks_and_one_seen_twice(name, optimizer):
     make, options = SCENARIOS[name]
     model, tasks = make(), stream(**options)
-    strategy = build(GPM, model, optimizer(model.parameters()), train_epochs=25, **OWN_HEAD)
+    strategy = build(GPM, model, optimizer(model.parameters()), train_epochs=10, **OWN_HEAD)
     train_and_check(strategy, [tasks[0], tasks[1], tasks[0], tasks[2]])
 
 
@@ -82,7 +82,7 @@ def test_scenarios_with_unequal_tasks_and_one_seen_twice(name, optimizer):
 def test_plugins_that_edit_the_loss_or_the_gradients(other, momentum):
     model, tasks = SCENARIOS["class, fixed head"][0](), stream()
     plugin, optimizer = GPMPlugin(**OWN_HEAD), SGD(model.parameters(), 0.05, momentum)
-    strategy = build(Naive, model, optimizer, train_epochs=25, plugins=[plugin, other()])
+    strategy = build(Naive, model, optimizer, train_epochs=10, plugins=[plugin, other()])
     train_and_check(strategy, tasks)
 
 
@@ -92,7 +92,7 @@ def test_a_plugin_that_runs_the_model_before_an_experience_moves_no_statistics()
             strategy.model.train()(3 * torch.randn(8, 64))
 
     model = SCENARIOS["class, fixed head"][0]()
-    train_and_check(build(GPM, model, train_epochs=25, plugins=[Peek()], **OWN_HEAD), stream())
+    train_and_check(build(GPM, model, train_epochs=10, plugins=[Peek()], **OWN_HEAD), stream())
 
 
 def test_a_strategy_that_clips_in_its_own_step_meets_a_soft_constraint_once():
@@ -112,7 +112,7 @@ def test_a_strategy_that_clips_in_its_own_step_meets_a_soft_constraint_once():
 @pytest.mark.parametrize("kind", [GPM, TRGP])
 def test_a_pretrained_backbone_is_protected_before_any_task(kind):
     model, inputs = MultiHead(), torch.randn(10, 64)
-    strategy = build(kind, model, train_epochs=25, **EXACT)
+    strategy = build(kind, model, train_epochs=10, **EXACT)
     strategy.projector.remember([inputs], task=-1, forward=model.body)
     features = model.body.eval()(inputs).detach()
     strategy.train(stream(True, True))

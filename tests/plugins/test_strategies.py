@@ -27,7 +27,7 @@ from tests.support.training import (
 
 @pytest.fixture(scope="module")
 def digits():
-    return permuted_digits(3)
+    return permuted_digits(3, validation=0.8)
 
 
 def tiny_benchmark(**options):

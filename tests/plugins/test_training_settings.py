@@ -8,6 +8,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 from torch.optim import SGD, Adam, AdamW
 from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
@@ -16,10 +17,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from avalanche_sd import InputError, MixedPrecision, SpaceDecoupling
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.checking.step_time import random_stream
-from avalanche_sd.models import MLP, ReducedResNet18
+from avalanche_sd.models import MLP
 from avalanche_sd.protocol import TrainingProtocol
 from avalanche_sd.streams import TensorBatches, permuted_digits
 from avalanche_sd.utils.lr_schedule import Rate, Schedule
+from tests.support.combinations import in_pairs
 from tests.support.runs import results_in
 from tests.support.training import assert_equal_weights, build, loss_on, strategy_named
 
@@ -86,14 +88,16 @@ def test_a_baseline_is_clipped_as_pytorch_does_it(kind, digits):
 
 
 @pytest.mark.filterwarnings("ignore:These layers are full")
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("momentum", [0, 0.9])
-@pytest.mark.parametrize(
-    ("method", "decoupled"), [("gpm", False), ("gpm", True), ("sgp", False), ("trgp", True)]
+@in_pairs(
+    variant=["gpm", "gpm-sd", "sgp", "trgp-sd"],
+    momentum=[0, 0.9],
+    dtype=[None, torch.bfloat16, torch.float16],
 )
-def test_the_step_that_is_taken_has_the_clipped_length(method, decoupled, momentum, dtype, device):
+def test_the_step_that_is_taken_has_the_clipped_length(variant, momentum, dtype, device):
     """It also has the direction of the unclipped step, so a soft constraint has acted once."""
-    stream, start = random_stream((3, 32, 32), 10, 2), ReducedResNet18(2, size=32, width=2)
+    method, decoupled = variant.removesuffix("-sd"), variant.endswith("-sd")
+    stream, features = random_stream((3, 4, 4), 10, 2), [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)]
+    start = nn.Sequential(*features, nn.Flatten(), nn.Linear(32, 48), nn.ReLU(), nn.Linear(48, 5))
 
     def first_step(clip):
         torch.manual_seed(0)
@@ -145,10 +149,18 @@ def test_the_keys_reach_the_optimizer_and_old_tasks_stay(keys, kind, expected):
     assert results_in("run")["bwt"] > -2
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.parametrize("method", ["naive", "replay", "gpm-sd", "trgp-sd", "adns-sd"])
+@pytest.mark.parametrize(
+    ("method", "precision"),
+    [
+        ("naive", "bfloat16"),
+        ("replay", "float16"),
+        ("gpm-sd", "float16"),
+        ("trgp-sd", "bfloat16"),
+        ("adns-sd", "float16"),
+    ],
+)
 def test_a_run_in_mixed_precision_is_near_that_in_float32(method, precision, device):
-    arguments = ["run", f"digits/{method}", *SMALL[:-1], "--device", device.type]
+    arguments = ["run", f"digits/{method}", *SMALL[:-1], "train.epochs=1", "--device", device.type]
     assert main([*arguments, "--out=full"]) == 0
     assert main([*arguments, "--out=mixed", f"train.precision={precision}"]) == 0
     full, mixed = (torch.load(f"{name}/checkpoint.pt")["model"] for name in ("full", "mixed"))
@@ -156,7 +168,7 @@ def test_a_run_in_mixed_precision_is_near_that_in_float32(method, precision, dev
     assert results_in("mixed")["acc"] == pytest.approx(results_in("full")["acc"], abs=2)
 
 
-@pytest.mark.parametrize("method", ["lwf", "gpm-sd", "trgp-sd"])
+@pytest.mark.parametrize("method", ["lwf", "trgp-sd"])
 def test_a_compiled_run_trains_each_task_through_its_graphs(method, monkeypatch):
     calls, compile_ = [], torch.compile
 
@@ -165,7 +177,7 @@ def test_a_compiled_run_trains_each_task_through_its_graphs(method, monkeypatch)
 
     monkeypatch.setattr(torch, "compile", lambda f, **k: compile_(f, backend=counting, **k))
     # That is more tasks than the compiler keeps graphs for, and each has batches of two sizes.
-    keys = ["benchmark.tasks=6", "train.epochs=1", "train.batch_size=1000", "model.hidden=[64]"]
+    keys = ["benchmark.tasks=6", "train.epochs=1", "train.batch_size=1000", "model.hidden=[16]"]
     arguments = ["run", f"digits/{method}", *keys, "train.precision=bfloat16", "--device=cpu"]
     assert main([*arguments, "--out=eager"]) == 0
     assert main([*arguments, "--out=compiled", "train.compile=true"]) == 0

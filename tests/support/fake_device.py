@@ -6,7 +6,6 @@ As on CUDA, an operator that mixes them with CPU tensors fails.
 import torch
 from avalanche.core import SupervisedPlugin
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
 FAKE, CPU = torch.device("meta"), torch.device("cpu")
@@ -28,7 +27,10 @@ class FakeDevice(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = []
+        _mapped(tensors.append, (args, tuple(kwargs.values())))
+        if kwargs.get("device") != FAKE and not any(tensor.is_meta for tensor in tensors):
+            return func(*args, **kwargs)
         is_fake = any(tensor.is_meta for tensor in tensors)
         stray = [tensor for tensor in tensors if not tensor.is_meta and tensor.ndim]
         allowed = func in CROSSING or (func in INDEXING and args[0].is_meta)
@@ -48,15 +50,13 @@ class FakeDevice(TorchDispatchMode):
         originals = {}
 
         def unwrap(value):
-            if not (isinstance(value, torch.Tensor) and value.is_meta):
+            if not value.is_meta:
                 return value
             real = _view_of(self._real[value.untyped_storage()._cdata], value, CPU)
             originals[id(real)] = value
             return real
 
         def wrap(value):
-            if not isinstance(value, torch.Tensor):
-                return value
             if id(value) in originals:
                 return originals[id(value)]
             if not is_fake or func is aten.copy_.default:
@@ -67,8 +67,15 @@ class FakeDevice(TorchDispatchMode):
                 self._fake[storage._cdata], self._real[fake._cdata] = fake, storage
             return _view_of(self._fake[storage._cdata], value, FAKE)
 
-        args, kwargs = tree_map(unwrap, (args, kwargs))
-        return tree_map(wrap, func(*args, **kwargs))
+        kwargs = {key: _mapped(unwrap, value) for key, value in kwargs.items()}
+        return _mapped(wrap, func(*_mapped(unwrap, args), **kwargs))
+
+
+def _mapped(function, value):
+    """PyTorch's ``tree_map`` does the same, but takes longer than most operators."""
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(function, each) for each in value])
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def _copies_to_device(func, args, kwargs):

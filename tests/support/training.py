@@ -2,9 +2,12 @@
 
 import io
 
+import pytest
 import torch
+from avalanche.core import SupervisedPlugin
 from torch import nn
 
+from avalanche_sd import GPM, SGP, TRGP, AdamNSCL, AdNS, InfLoRA
 from avalanche_sd.maths.precision import without_tf32
 from avalanche_sd.utils.module_tree import unwrapped
 
@@ -107,9 +110,6 @@ def predict(model, inputs):
 
 
 def strategy_named(method):
-    """Imported here, since importing Avalanche must wait for the tests' own home folder."""
-    from avalanche_sd import GPM, SGP, TRGP, AdamNSCL, AdNS, InfLoRA
-
     return {kind.method: kind for kind in (GPM, SGP, TRGP, AdamNSCL, AdNS, InfLoRA)}[method]
 
 
@@ -118,6 +118,18 @@ def build(kind, model, optimizer=None, **options):
     options = {"train_mb_size": 32, "evaluator": None, "criterion": nn.CrossEntropyLoss()} | options
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1)
     return kind(model=model, optimizer=optimizer, **options)
+
+
+def train_without_ending(strategy, experience):
+    """Stops after the last epoch, since remembering a large network takes longer than its steps."""
+
+    class Stop(SupervisedPlugin):
+        def after_training_exp(self, strategy, **kwargs):
+            raise StopIteration
+
+    strategy.plugins.insert(0, Stop())
+    with pytest.raises(StopIteration):
+        strategy.train(experience)
 
 
 def assert_no_leak(projector, before):
