@@ -1,2 +1,3 @@
 extends: _protocol.yaml
+train: {later_lr: 0.001}
 method: {name: naive}

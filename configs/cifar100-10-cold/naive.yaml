@@ -12,3 +12,4 @@ train:
   weight_decay: 5.0e-4
   schedule: cosine
 method: {name: naive}
+classifier: {drift_ridge: 0.1}
