@@ -19,6 +19,7 @@ from avalanche_sd import (
     ClassIncrementalPlugin,
     GPMPlugin,
     InputError,
+    SpaceDecoupling,
     load_checkpoint,
     load_run,
     save_checkpoint,
@@ -144,6 +145,28 @@ def test_by_default_the_statistics_follow_features_that_move(projection):
         true = ClassStatistics.of(predict(model[:2], data.tensors[0]), data.tensors[1])
         errors.append(relative_change(plugin.state_dict()["statistics"]["means"], true.means))
     assert errors[0] < 0.9 * errors[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*are not protected")
+@pytest.mark.parametrize(
+    ("settings", "ridge"),
+    [
+        ({}, None),
+        ({"softness": 0.1}, 0.1),
+        ({"decoupling": SpaceDecoupling()}, 0.1),
+        ({"hold_norms": False}, 0.1),
+    ],
+)
+def test_drift_is_corrected_unless_a_hard_projection_holds_every_layer(settings, ridge):
+    tasks, means = split(blobs()).train_stream, {}
+    for choice in ("auto", None, 0.1):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 6))
+        plugin = ClassIncrementalPlugin(drift_ridge=choice)
+        build(Naive, model, plugins=[plugin, GPMPlugin(threshold=0.5, **settings)]).train(tasks)
+        means[choice] = plugin.state_dict()["statistics"]["means"]
+    assert torch.equal(means["auto"], means[ridge])
+    assert not torch.equal(means[None], means[0.1])
 
 
 def test_the_ridge_classifier_is_a_regression_with_rows_of_equal_length():

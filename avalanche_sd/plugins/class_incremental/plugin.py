@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from avalanche_sd.engine.core import Core
 from avalanche_sd.errors import InputError, setting
 from avalanche_sd.maths.class_statistics import ClassStatistics, drift_map
+from avalanche_sd.methods.decoupling import Decoupled
 from avalanche_sd.plugins.backlog import DEFAULT_INTERVAL, Backlog
 from avalanche_sd.plugins.class_incremental import features
 from avalanche_sd.plugins.class_incremental.criteria import check_criterion, trains_all_logits
@@ -297,10 +298,12 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
             return ridge
         if (plugin := _projection_in(strategy)) is None:
             return AUTOMATIC_RIDGE
-        method = plugin.core.protection.method
-        is_loose = getattr(method, "softness", None) or set(method.exclude) - {self._head}
+        protection, method = plugin.core.protection, plugin.core.protection.method
+        frees_norms = type(method).model_fields["hold_norms"].default and not method.hold_norms
+        is_partial = frees_norms or set(method.exclude) - {self._head}
+        is_soft = getattr(method, "softness", None) or isinstance(protection.rule, Decoupled)
         is_merged = "WeightMerging" in plugin.core.extensions.with_hook("end_task")
-        return AUTOMATIC_RIDGE if is_loose or is_merged else None
+        return AUTOMATIC_RIDGE if is_partial or is_soft or is_merged else None
 
     def _look_ahead(self, strategy: SupervisedTemplate, new: set[int]) -> None:
         """Take the features or the weights before training, if a setting needs them."""
