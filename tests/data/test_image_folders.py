@@ -5,8 +5,10 @@ import shutil
 import tarfile
 import unicodedata
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
@@ -14,7 +16,6 @@ from avalanche_sd import InputError
 from avalanche_sd.data import folders
 from avalanche_sd.data.folders import ImageFolders
 from avalanche_sd.streams import split_image_folders
-from avalanche_sd.utils import free_memory
 from tests.support.data_copies import assert_split, encoded, photo, truncate, write_photos
 
 #: In label order. One is called as a split is.
@@ -236,19 +237,8 @@ def test_images_are_decoded_once_for_each_size(root, monkeypatch):
         assert len(decoded) == expected
 
 
-def test_data_too_large_for_a_jobs_memory_is_refused_before_it_is_decoded(
-    root, tmp_path, monkeypatch
-):
-    groups = tmp_path / "cgroup"
-    (groups / "job/step").mkdir(parents=True)
-    for name, text in (
-        ("own", "0::/job/step"),
-        ("job/step/memory.max", "max"),
-        ("job/memory.max", "15000"),
-    ):
-        (groups / name).write_text(f"{text}\n")
-    monkeypatch.setattr(free_memory, "_MEMBERSHIP", groups / "own")
-    monkeypatch.setattr(free_memory, "_GROUPS", groups)
+def test_data_too_large_for_the_memory_is_refused_before_it_is_decoded(root, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=15_000))
     assert_usual(root)
     monkeypatch.setattr(folders, "as_shown", None)
     with pytest.raises(

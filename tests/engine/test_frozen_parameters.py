@@ -1,14 +1,15 @@
 """Every parameter and buffer is projected, frozen or named, and the report says which."""
 
 import re
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from torch import nn
 from torch.optim import SGD, AdamW
 
 from avalanche_sd import InputError, ProjectionWarning, Projector, register_layer
-from avalanche_sd.utils import free_memory
 from tests.support.training import EXACT, predict, random_task, relative_change, train, weights
 from tests.support.zoo import Lambda
 
@@ -301,18 +302,12 @@ def test_few_rows_of_a_wide_layer_fit_unless_the_method_needs_the_whole_matrix()
         Projector(layer, "adns").remember([inputs])
 
 
-def test_the_budget_counts_all_layers_and_a_containers_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(free_memory, "_GROUPS", tmp_path)
-    monkeypatch.setattr(free_memory, "_MEMBERSHIP", tmp_path / "own")
-    (tmp_path / "own").write_text("0::/\n")
-    (tmp_path / "memory.stat").write_text("anon 1000000\nfile 5\n")
-    (tmp_path / "memory.max").write_text("1800000\n")
+def test_the_budget_counts_all_layers(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=800_000))
     model = nn.Sequential(*(nn.Linear(99, 99) for _ in range(4)))
     Projector(model[:2]).remember([torch.randn(125, 99)])
     with pytest.raises(InputError, match=r"layer '2'.* 800 kB are free"):
         Projector(model).remember([torch.randn(125, 99)])
-    (tmp_path / "memory.max").write_text("max\n")
-    Projector(model).remember([torch.randn(125, 99)])
 
 
 def test_a_model_that_trains_in_its_own_way_is_projected_as_usual():

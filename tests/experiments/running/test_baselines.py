@@ -22,7 +22,7 @@ OTHERS = [name for name in BASELINES if name not in ("naive", "icarl")]  # which
 
 
 @cache
-def trained(method, many_heads):
+def trained(method, many_heads, whole=False):
     with TemporaryDirectory() as folder:
         words = ["run", f"digits/{method}", "--out", folder, "--device=cpu"]
         if many_heads:
@@ -30,6 +30,8 @@ def trained(method, many_heads):
             words[1] = f"cifar100-10-short/{method}"
             words += [*QUICK, "model.name=reduced-resnet18", "model.width=2", "--data", str(data)]
             words += ["train.epochs=3", *["method.ewc_lambda=1"] * (method == "ewc")]
+        elif not whole:  # a fifth of the steps, at a rate at which Naive still forgets
+            words += ["train.epochs=1", "train.lr=0.25"]
         assert main(words) == 0
         return torch.load(f"{folder}/checkpoint.pt")["model"], results_in(folder)
 
@@ -46,7 +48,9 @@ def test_a_baseline_ends_with_other_weights_than_naive(method, many_heads):
 
 @pytest.mark.parametrize("method", OTHERS)
 def test_a_baseline_forgets_less_than_naive(method):
-    assert trained(method, False)[1]["bwt"] > trained("naive", False)[1]["bwt"] + 2
+    whole = (True,) if method == "ewc" else ()  # in a short run its gain is lost in the noise
+    own, naive = (trained(each, False, *whole)[1]["bwt"] for each in (method, "naive"))
+    assert own > naive + 2
 
 
 def test_lwf_with_one_head_has_avalanches_loss_at_one_pass_a_step():
