@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -61,7 +62,10 @@ def address(tmp_path):
             server.kill()
 
 
-@pytest.mark.skipif(not (BROWSER and DRIVER), reason="needs Chromium and chromedriver")
+@pytest.mark.skipif(
+    not (BROWSER and DRIVER and find_spec("selenium")),
+    reason="needs Chromium, chromedriver and the extra avalanche-sd[browser]",
+)
 @pytest.mark.slow
 def test_the_charts_show_our_metrics(address, browser, tmp_path):
     from selenium.webdriver.support.wait import WebDriverWait

@@ -180,7 +180,7 @@ def test_bad_input_exits_2_and_writes_nothing(words, message, capsys):
 
 
 @pytest.mark.slow
-def test_a_killed_comparison_is_finished_by_a_rerun_though_one_run_fails(capsys):
+def test_a_killed_comparison_is_finished_by_a_rerun_though_one_run_fails(forking, capsys):
     words = ["compare", "digits", "--methods", "gpm", "--grid", "train.lr=0.1,0.05,1e6", *QUICK]
     words += ["--seeds", "0", "--out", "out", "--jobs", "1", "train.epochs=8"]
     first, last = (Path(f"out/gpm/train.lr={rate}/seed0") for rate in (0.1, 0.05))
@@ -221,7 +221,7 @@ def test_a_comparison_in_which_every_run_fails_says_so_in_its_tables(monkeypatch
 
 
 @pytest.mark.slow
-def test_a_job_that_is_preempted_is_requeued_and_resumes(monkeypatch):
+def test_a_job_that_is_preempted_is_requeued_and_resumes(forking, monkeypatch):
     """Through submitit's local executor, which signals and requeues as Slurm does."""
     import submitit
 

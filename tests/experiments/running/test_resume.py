@@ -224,7 +224,7 @@ def test_a_kill_between_any_two_changes_to_the_folder(monkeypatch):
 
 
 @pytest.mark.slow
-def test_real_signals_and_a_second_process(capsys):
+def test_real_signals_and_a_second_process(forking, capsys):
     words = command("trgp-sd", "parts", "train.epochs=40")
     for stop, status, awaited in [
         (signal.SIGTERM, 143, "epoch.pt"),
