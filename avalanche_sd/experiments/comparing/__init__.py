@@ -19,7 +19,7 @@ from avalanche_sd.experiments.reports.finding import Runs
 from avalanche_sd.experiments.reports.selection import NO_VALIDATION, selected
 from avalanche_sd.experiments.running import locks, machine, torchrun
 from avalanche_sd.experiments.running.folder import METHOD_MARK, RunFolder, check_is_folder
-from avalanche_sd.experiments.running.launch import finished_results
+from avalanche_sd.experiments.running.launch import Digests, finished_results
 from avalanche_sd.utils import atomic_files
 
 
@@ -56,7 +56,7 @@ def compare(
     check_base(base, {job.config.method.variant for job in jobs})
     points = Counter(job.method for job in {job.point: job for job in jobs}.values())
     has_grid = max(points.values()) > 1
-    digests: dict[str, tuple[str, str]] = {}
+    digests: Digests = {}
     pending = {job for job in jobs if not finished_results(job.config, job.folder, data, digests)}
     postponed = dict.fromkeys(
         job
@@ -111,9 +111,7 @@ def _runner(out: Path, resources: Resources) -> Callable[[Sequence[Job]], Iterat
 
 
 def _runs_of(jobs: Sequence[Job]) -> Runs:
-    failed = {
-        job.name: job.config.benchmark.name for job in jobs if not job.folder.results_file.exists()
-    }
+    failed = {job.name: job.config.benchmark.name for job in jobs if not job.folder.load_results()}
     return Runs([job.folder.results_file for job in jobs if job.name not in failed], failed)
 
 

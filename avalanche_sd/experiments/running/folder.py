@@ -52,12 +52,8 @@ class RunFolder:
             yield
 
     def write_config(self) -> None:
-        """Start or lengthen the run. The results of a shorter one are removed."""
-        if torchrun.rank():
-            return
-        if self.load_results() is None:
-            self.results_file.unlink(missing_ok=True)
-        if self.stored_tasks < _tasks(self._config):
+        """Start or lengthen the run. A shorter one's results stay until this one has its own."""
+        if not torchrun.rank() and self.stored_tasks < _tasks(self._config):
             self.path.mkdir(parents=True, exist_ok=True)
             atomic_files.write(self.config_file, yaml_text.dump(self._config).encode())
 

@@ -25,6 +25,13 @@ from avalanche_sd.utils.distributed import Peers
 DEMONSTRATION = ("digits/naive", "digits/gpm", "digits/gpm-sd")
 #: Without ``--data``, a finished run of these has no other data to be mistaken for.
 _NOT_DOWNLOADED = ("folders", "miniimagenet")
+#: The digests of the published MNIST and CIFAR-100. A run on a copy needs no download to compare.
+_PUBLISHED = (
+    "b583d73650a7007d928c633683a70f7efeea6f720d3292669df75adda7b5b7b2",
+    "e664674b3031a894454d0b9b5832188af2ea17f6dcffe9d9629f87276f29d2e2",
+)
+#: The digest and the scenario of each benchmark that has been read, so that it is read only once.
+Digests = dict[str, tuple[str, str]]
 
 
 def launch(
@@ -41,18 +48,19 @@ def launch(
             "avalanche-sd run digits/gpm method.threshold=0.9"
         )
     runs = []
+    digests: Digests = {}
     for each in DEMONSTRATION if name is None else [name]:
         config = resolve_config(documents.load(each, overrides))
         torchrun.check_batch_size(config)
         if out is None:
-            path = _default_folder(each, config)
+            path = _default_folder(each, config, data, digests)
         else:
             path = out if name else out / config.method.variant
         runs.append((config, RunFolder(path, config)))
 
     with torchrun.joined(machine.choose_device(device)) as target:
         results = [
-            finished_results(config, folder, data, {}) or _train(config, folder, data, target)
+            finished_results(config, folder, data, digests) or _train(config, folder, data, target)
             for config, folder in runs
         ]
         _print_summary(results, [folder for _, folder in runs])
@@ -66,7 +74,7 @@ def _print_summary(results: list[dict[str, Any]], folders: list[RunFolder]) -> N
     print(f"Charts:  tensorboard --logdir={shlex.quote(charts)}")
 
 
-def _default_folder(name: str, config: Config) -> Path:
+def _default_folder(name: str, config: Config, data: Path | None, digests: Digests) -> Path:
     """Return the folder of the longest run that this one continues, or else an unused one."""
     parent = Path("runs", name if name in presets() else Path(name).stem)
     lengths = {}
@@ -74,38 +82,42 @@ def _default_folder(name: str, config: Config) -> Path:
         with suppress(InputError):  # it holds another run
             folder = RunFolder(file.parent, config)
             if isinstance(config.benchmark, Imported):
-                folder.check_same_classifier("class-incremental")  # as it may be
+                folder.check_same_classifier(_identify(config, data, digests)[1])
             lengths[folder.path] = folder.stored_tasks
     if lengths:
         return max(lengths, key=lengths.__getitem__)
     # The name follows from the config, so that two starts of one command meet at one lock.
-    digests = (hashlib.sha256(f"{n}{config.model_dump_json()}".encode()) for n in count())
-    paths = (parent / f"seed{config.seed}-{each.hexdigest()[:6]}" for each in digests)
+    hashes = (hashlib.sha256(f"{n}{config.model_dump_json()}".encode()) for n in count())
+    paths = (parent / f"seed{config.seed}-{each.hexdigest()[:6]}" for each in hashes)
     return next(path for path in paths if not (path / "run.yaml").exists())
 
 
 def finished_results(
-    config: Config, folder: RunFolder, data: Path | None, digests: dict[str, tuple[str, str]]
+    config: Config, folder: RunFolder, data: Path | None, digests: Digests
 ) -> dict[str, Any] | None:
-    """Return the run's results if it has finished. Refuse it if it was trained on other data.
-
-    ``digests`` keeps the digest and scenario of each benchmark that was read, for further calls.
-    """
-    name, is_own = config.benchmark.name, isinstance(config.benchmark, Imported)
-    has_data = name != "digits" and (data or name not in _NOT_DOWNLOADED)
-    if has_data and folder.results_file.exists():
-        from avalanche_sd.experiments.running.catalog import build_benchmark  # slow to import
-        from avalanche_sd.experiments.running.classifying import scenario_in
-
-        # A user's benchmark may depend on the seed.
-        key = repr([config.benchmark, is_own and config.seed])
-        if key not in digests:
-            benchmark = build_benchmark(config, data)
-            digests[key] = benchmark.source["sha256"], scenario_in(config, benchmark)
-        digest, scenario = digests[key]
-        folder.check_same_data(read_results(folder.results_file)["data"].get("sha256"), digest)
+    """Return the run's results if it has finished. Refuse it if it was trained on other data."""
+    if not folder.results_file.exists():
+        return None
+    name, stored = config.benchmark.name, read_results(folder.results_file)["data"].get("sha256")
+    is_published = stored in _PUBLISHED and not isinstance(config.benchmark, Imported)
+    if name != "digits" and (data or not (is_published or name in _NOT_DOWNLOADED)):
+        digest, scenario = _identify(config, data, digests)
+        folder.check_same_data(stored, digest)
         folder.check_same_classifier(scenario)
     return folder.load_results()
+
+
+def _identify(config: Config, data: Path | None, digests: Digests) -> tuple[str, str]:
+    """Return the benchmark's digest and scenario."""
+    from avalanche_sd.experiments.running.catalog import build_benchmark  # slow to import
+    from avalanche_sd.experiments.running.classifying import scenario_in
+
+    # A user's benchmark may depend on the seed.
+    key = repr([config.benchmark, isinstance(config.benchmark, Imported) and config.seed])
+    if key not in digests:
+        benchmark = build_benchmark(config, data)
+        digests[key] = benchmark.source["sha256"], scenario_in(config, benchmark)
+    return digests[key]
 
 
 def _train(

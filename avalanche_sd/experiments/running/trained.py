@@ -75,12 +75,14 @@ class TrainedModel(nn.Module):
     def plugins(self) -> list[Any]:
         """The plugins with which an Avalanche strategy trains ``model`` on further tasks."""
         method = self._config.method
-        if self._config.plugins or not (
-            isinstance(method, ProjectionConfig) or method.name == "naive"
-        ):
+        is_whole = (
+            not method.lwf if isinstance(method, ProjectionConfig) else method.name == "naive"
+        )
+        if self._config.plugins or not is_whole:
             raise InputError(
-                "A loaded run lacks the state of a baseline, or of your own strategy or plugin. "
-                "To train it further, repeat its command with a higher benchmark.first_tasks."
+                "A loaded run lacks the state of a baseline, of method.lwf, or of your own "
+                "strategy or plugin. To train it further, repeat its command with a higher "
+                "benchmark.first_tasks."
             )
         return [*self._plugins, _TaskRecorder(self)]
 
@@ -203,9 +205,13 @@ def load_run(
     if not (path / "results.json").exists():
         raise InputError(f"{path} holds no finished run. Pass a folder with a results.json.")
     config = Config(**documents.read(path / "run.yaml"))
-    checkpoint = RunFolder(path, config).load_checkpoint(or_previous=False)
+    files, results = RunFolder(path, config), read_results(path / "results.json")
+    checkpoint = files.load_checkpoint(or_previous=False)
     if checkpoint is None:
         raise InputError(f"{path} has no checkpoint.pt. Copy the whole folder of the run.")
+    is_behind = len(checkpoint.get("accuracy_matrix", ())) < len(results["accuracy_matrix"])
+    if is_behind and files.load_results() is None:
+        raise InputError(f"The run in {path} has started again for more tasks. Let it finish.")
     if model is None and isinstance(config.model, Imported):
         raise InputError(f"The run trained {config.model.name}. Build one, and pass it as model=.")
     try:
@@ -228,8 +234,7 @@ def load_run(
             plugins.append(projection := _projection(config, model, state["method"], classes))
             projection.projector.model = model
             projection.projector.load_state_dict(state)
-        names = read_results(path / "results.json").get("class_names")
-        return TrainedModel(config, checkpoint, names, model, plugins).eval()
+        return TrainedModel(config, checkpoint, results.get("class_names"), model, plugins).eval()
     except (KeyError, TypeError, RuntimeError) as error:
         raise InputError(
             f"The checkpoint in {path} does not fit the model ({summary(error)}). Pass a model "

@@ -191,9 +191,10 @@ def test_a_loaded_class_incremental_run_learns_its_remaining_classes(photos):
     assert run.predict(files) == list(COLOURS)
 
 
-def test_a_baseline_is_not_trained_on_without_its_state(photos):
+@pytest.mark.parametrize("words", [["replay"], ["gpm", "method.lwf=true"]])
+def test_a_baseline_is_not_trained_on_without_its_state(words, photos):
     with pytest.raises(InputError, match=r"higher benchmark\.first_tasks"):
-        _ = load_run(train(photos, "out", "replay", "train.epochs=1")).plugins
+        _ = load_run(train(photos, "out", *words, "train.epochs=1")).plugins
 
 
 @pytest.mark.parametrize("edited", ["edited_method.py", "edited_base.py"])

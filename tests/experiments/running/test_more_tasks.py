@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from avalanche_sd import InputError, load_run
 from avalanche_sd.cli import main
 from tests.support import ROOT
 from tests.support.data_copies import truncate, write_cifar_pickles
@@ -62,11 +63,24 @@ def test_a_stopped_run_is_lengthened_and_a_lengthened_run_is_stopped(monkeypatch
     interrupt(monkeypatch, 2, 2)
     assert main([*words, tasks(2), "--out=parts"]) == 130
     assert main([*words, tasks(3), "--out=parts"]) == 0
+    shorter = results_in("parts")
     interrupt(monkeypatch, 4, 2)
     assert main([*words, "--out=parts"]) == 130
-    assert not Path("parts/results.json").exists()
+    assert results_in("parts") == shorter
+    assert load_run("parts").tasks == 3
     assert main([*words, "--out=parts"]) == 0
     assert_same_run("whole", "parts")
+
+
+def test_a_run_that_has_to_start_again_is_not_loaded_half_trained(monkeypatch):
+    words = ["run", "digits/naive", *BRIEF, "--out=out"]
+    assert main([*words, tasks(2)]) == 0
+    Path("out/checkpoint.pt").unlink()
+    interrupt(monkeypatch, 2, 1)
+    assert main([*words, tasks(3)]) == 130
+    assert len(results_in("out")["accuracy_matrix"]) == 2
+    with pytest.raises(InputError, match="has started again"):
+        load_run("out")
 
 
 def test_the_default_folder_is_that_of_the_longest_run_that_can_go_on():
@@ -95,6 +109,11 @@ def test_a_comparison_is_lengthened(runs_here, capsys):
         words = ["digits", "--methods=gpm", "--seeds=0", *BRIEF, tasks(count), "--out=out"]
         assert main(["compare", *words]) == 0
     assert "Resuming after task 1 of 2" in capsys.readouterr().err
+    assert len(results_in("out/gpm/seed0")["accuracy_matrix"]) == 2
+
+    truncate(Path("out/gpm/seed0/checkpoint.pt"))
+    assert main(["compare", *words[:-2], tasks(3), words[-1]]) == 1
+    assert "1 of 1 runs failed" in capsys.readouterr().err
     assert len(results_in("out/gpm/seed0")["accuracy_matrix"]) == 2
 
 

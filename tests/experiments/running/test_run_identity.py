@@ -14,6 +14,7 @@ from avalanche_sd.cli import main
 from avalanche_sd.experiments.config import documents, yaml_text
 from avalanche_sd.experiments.reports.benchmarks import benchmarks_in
 from avalanche_sd.experiments.reports.finding import find_runs
+from tests.support import ROOT
 from tests.support.data_copies import write_mnist
 from tests.support.own_parts import edit
 from tests.support.runs import results_in
@@ -98,6 +99,16 @@ def test_a_run_on_given_data_is_not_reused_for_the_downloaded_data(monkeypatch, 
     file.write_bytes(content[:8] + content[:7:-1])
     assert main(words) == 2
     assert "began on other data" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recorded", ["pmnist-short/naive", "cifar100-10/gpm"])
+def test_a_run_on_a_copy_of_the_published_data_is_shown_without_it(recorded, monkeypatch, capsys):
+    monkeypatch.delattr("avalanche_sd.data.locate.Source.load")
+    Path("out").mkdir()
+    shutil.copy(ROOT / f"benchmarks/results/{recorded}-seed0.json", "out/results.json")
+    Path("out/run.yaml").write_text(yaml.dump(results_in("out")["config"]))
+    assert main(["run", "out/run.yaml", "--out=out"]) == 0
+    assert f"{results_in('out')['acc']:.1f}" in capsys.readouterr().out
 
 
 NOISY = """
