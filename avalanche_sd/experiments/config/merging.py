@@ -50,7 +50,7 @@ def _inherited(old: Document, new: Document, path: tuple[str, ...]) -> Document:
         return {}
     users = [each for each in kind.__mro__ if not each.__module__.startswith("avalanche_sd.")]
     redeclared = {name for each in users for name in inspect.get_annotations(each)}
-    kept = {*kind.model_fields, "decoupling", "extensions"} - redeclared
+    kept = {*kind.model_fields, "decoupling", "extensions", "lwf"} - redeclared
     return {key: value for key, value in old.items() if key in kept}
 
 

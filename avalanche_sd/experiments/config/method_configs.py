@@ -116,10 +116,6 @@ class DERConfig(Rehearsing):
     beta: NonNegative = 0.5  #: The weight of the loss on their labels.
 
 
-class ICaRLConfig(Rehearsing):
-    memory_size: Count = 1000  #: The examples to keep in all.
-
-
 BASELINES: dict[str, type[MethodConfig]] = {
     "naive": MethodConfig,
     "ewc": EWCConfig,
@@ -130,7 +126,7 @@ BASELINES: dict[str, type[MethodConfig]] = {
     "agem": AGEMConfig,
     "gem": GEMConfig,
     "der": DERConfig,
-    "icarl": ICaRLConfig,
+    "icarl": ReplayConfig,
     "cumulative": Rehearsing,
 }
 

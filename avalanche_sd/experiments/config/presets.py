@@ -3,7 +3,8 @@
 A preset is named ``<benchmark>/<method>``. It is either the file of that name under ``configs/``,
 or, if there is no such file, derived from one by a rule:
 
-- A baseline, such as ``pmnist/ewc``, is ``pmnist/naive`` with that method name.
+- A baseline, such as ``pmnist/ewc``, is ``pmnist/naive`` with that method name. If
+  Naive's settings suit no other baseline, the folder's ``_baselines.yaml`` takes its place.
 - A name with ``-sd``, such as ``pmnist/gpm-sd``, is ``pmnist/gpm`` with Space Decoupling on. On the
   benchmarks of its paper, the tolerance is the one that fits the paper's table of dimensions.
 
@@ -70,7 +71,9 @@ def derived_document(path: Path) -> dict[str, Any]:
     """Return the content of a preset that has no file, given its path from ``find_config``."""
     benchmark, (method, decoupled) = path.parent.name, Variant.parse(path.stem)
     if not decoupled:
-        return {"extends": f"{benchmark}/naive", "method": {"name": method}}
+        shared = path.with_name("_baselines.yaml")
+        parent = shared.name if shared.is_file() else f"{benchmark}/naive"
+        return {"extends": parent, "method": {"name": method}}
     is_in_paper = benchmark.removesuffix("-short") in _IN_SD_PAPER
     decoupling = {"min_cosine": 0.999} if is_in_paper else True
     return {"extends": f"{benchmark}/{method}", "method": {"decoupling": decoupling}}

@@ -134,9 +134,8 @@ class ResNetConfig(ModelConfig):
 
 
 class TaskNormConfig(ModelConfig):
-    # ``Config`` sets the real default. This one keeps the folder names of version 1's runs.
     #: Whether AlexNet or the reduced ResNet is evaluated with each batch's own statistics.
-    batch_statistics: bool = True
+    batch_statistics: bool = False
 
 
 class ReducedResNetConfig(TaskNormConfig, ResNetConfig):
@@ -228,6 +227,13 @@ class Config(Settings):
         skips = self.method.name == "frozen" or (self.method.name == "first-task" and task > 0)
         return 0 if skips else self.train.epochs
 
+    def check_method_suits(self, scenario: str) -> None:
+        if self.method.name == "icarl" and scenario != "class-incremental":
+            raise InputError(
+                f"method.name: icarl needs a class-incremental benchmark, but this is {scenario}. "
+                "Set benchmark.scenario=class-incremental, or use der or replay."
+            )
+
     @model_validator(mode="before")
     @classmethod
     def _migrate(cls, document: dict[str, Any]) -> dict[str, Any]:
@@ -262,6 +268,7 @@ class Config(Settings):
     def _check_across_sections(self) -> Self:
         if isinstance(self.benchmark, BenchmarkConfig):
             _check_benchmark(self.benchmark, self.model.name, self.train)
+            self.check_method_suits(self.benchmark.scenario)
         if self.model.name in _IMAGE_MODELS:
             sizes: dict[str, int | None] = {"train.batch_size": self.train.batch_size}
             if getattr(self.model, "batch_statistics", False):

@@ -32,11 +32,7 @@ def add_classifier(
     config: Config, scenario: str, strategy: SupervisedTemplate
 ) -> ClassIncrementalPlugin | None:
     """Add the plugin if the run should have it, and return it. The user's own takes its place."""
-    if config.method.name == "icarl" and scenario != "class-incremental":
-        raise InputError(
-            f"method.name: icarl needs a class-incremental benchmark, but this one is {scenario}. "
-            "Set benchmark.scenario=class-incremental, or use der or replay."
-        )
+    config.check_method_suits(scenario)
     if projection := plugin_of(strategy):
         projection.class_incremental = False  # the config decides
     plugin = classifier_of(strategy)

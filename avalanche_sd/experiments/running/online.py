@@ -89,6 +89,11 @@ def _check_settings(config: Config) -> None:
             "benchmark: its stream is online, so a schedule would start again with each small "
             f"experience. Set {' '.join(needed)}."
         )
+    if getattr(config.method, "lwf", None):
+        raise InputError(
+            "method.lwf: it would take each small experience of this online stream for a task. "
+            "Set it false, or use a stream of whole tasks."
+        )
     if name in BASELINES and name != "naive":
         raise InputError(
             f"method.name: Avalanche's {name} would take each small experience of this online "

@@ -19,7 +19,7 @@ from avalanche_sd.experiments.comparing import local, slurm
 from avalanche_sd.experiments.comparing.job import Job
 from avalanche_sd.experiments.comparing.plan import Request, plan
 from avalanche_sd.experiments.config import documents
-from avalanche_sd.experiments.config.presets import presets
+from avalanche_sd.experiments.config.presets import benchmarks, presets
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.running import catalog
 from avalanche_sd.experiments.running.folder import RunFolder
@@ -103,6 +103,12 @@ def test_every_setting_of_a_config_goes_to_each_method_that_has_it():
     assert tolerances == [None, None, 0.9, None, 0.9, 0.9]
 
 
+def test_ones_own_method_keeps_the_distillation_of_the_config():
+    Path("own.py").write_text("from avalanche_sd.methods import *\nclass Own(GPMMethod): pass")
+    Path("base.yaml").write_text("extends: digits/gpm\nmethod: {lwf: {alpha: 7}}")
+    assert documents.load("base.yaml", ["method.name=own.py:Own"])["method"]["lwf"] == {"alpha": 7}
+
+
 def test_a_key_is_carried_only_where_it_means_the_same():
     sgp, mas, lwf = planned_from("extends: digits/sgp\nmethod: {alpha: 7}", "sgp-sd,mas,lwf")
     assert (sgp.method.alpha, mas.method.alpha, lwf.method.alpha) == (7, 0.5, 1)
@@ -135,6 +141,22 @@ def test_a_method_without_a_preset_gets_its_optimizer_too():
     runs = planned_from(text + "train: {epochs: 1, lr: 0.02, momentum: 0.9}", "ewc,gpm,adns")
     found = [(each.train.optimizer, each.train.momentum, each.train.lr) for each in runs]
     assert found == [("sgd", 0.9, 0.02), ("sgd", 0.9, 0.02), ("adam", 0, 0.02)]
+
+
+@pytest.mark.parametrize("benchmark", benchmarks())
+def test_a_null_space_method_gets_adam_on_every_benchmark(benchmark):
+    _, config = planned(benchmark, "gpm,adam-nscl").values()
+    assert (config.train.optimizer, config.train.momentum) == ("adam", 0)
+
+
+def test_only_naive_gets_the_rate_at_which_it_hardly_learns():
+    naive, *others = planned("cifar100-10-cold-short", "naive,ewc,replay,der,sgp").values()
+    assert all((each.train.later_lr or each.train.lr) > naive.train.later_lr for each in others)
+
+
+def test_the_methods_that_keep_examples_share_one_key_for_their_number():
+    runs = planned("cifar100-10-cold-short", "replay,der,icarl", overrides=["method.mem_size=200"])
+    assert [config.method.mem_size for config in runs.values()] == [200] * 3
 
 
 @pytest.mark.parametrize(
@@ -170,6 +192,7 @@ def test_any_value_gets_a_folder_of_its_own_inside_out():
         ("digits --jobs 0", "at least 1"),
         ("digits --device cuda:99", "no 'cuda:99'"),
         ("digits slurm.time=5", "a setting of --slurm"),
+        ("cifar100-10-short --methods icarl --data .", "Set benchmark.scenario=class-incremental"),
         ("pmnist --data .", "Found no MNIST"),
     ],
 )

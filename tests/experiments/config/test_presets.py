@@ -124,7 +124,11 @@ def test_every_benchmark_has_every_variant():
         f"{b}/{m}" for b in benchmarks for m in methods if b == "digits" or "inflora" not in m
     }
     expected |= {f"{b}/{m}" for b in COLD for m in (*BASELINES, "first-task", "gpm", "gpm-sd")}
-    expected |= {"cifar100-10-short/icarl"}
+    expected |= {f"{b}/naive-adam" for b in COLD}
+    expected |= {
+        "cifar100-10-short/icarl",
+        *(f"cifar100-10-cold-short/sgp{s}" for s in ("", "-sd")),
+    }
     assert set(presets()) - set(PRETRAINED) == expected | set(BEST) - set(PRETRAINED)
 
 

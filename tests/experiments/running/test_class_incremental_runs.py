@@ -67,7 +67,7 @@ def test_labels_go_on_from_task_to_task_and_no_task_label_tells_them_apart(data)
         ("lwf", [MLP[0], "classifier.name=nearest-mean"]),
         ("gpm-sd", [*MLP, "method.softness=0.01", "method.lwf.alpha=10"]),
         ("der", [MLP[0], "method.mem_size=20"]),
-        ("icarl", ["model={name: reduced-resnet18, width: 2}", "method.memory_size=40"]),
+        ("icarl", ["model={name: reduced-resnet18, width: 2}", "method.mem_size=40"]),
     ],
 )
 def test_a_run_resumes_and_loads_with_its_classifier(method, words, data, monkeypatch):
@@ -179,6 +179,15 @@ def test_a_run_from_before_drift_correction_is_not_taken_for_one_with_it(task_la
     assert run("digits/gpm", *words[1:-2], "classifier.drift_ridge=null", *words[-2:]) == 0
     assert run(*words) == (0 if task_labels else 2)
     assert ("classifier.drift_ridge (null there" in capsys.readouterr().err) != task_labels
+
+
+@pytest.mark.parametrize(("task_labels", "folders"), [(False, 2), (True, 1)])
+def test_such_a_run_is_trained_again_only_if_it_has_a_classifier(task_labels, folders):
+    Path("blobs.py").write_text(SOURCE)
+    benchmark = f"benchmark={{name: 'blobs.py:blobs', arguments: {{task_labels: {task_labels}}}}}"
+    words = ["digits/gpm", benchmark, *MLP, "train.epochs=1"]
+    assert run(*words, "classifier.drift_ridge=null") == run(*words) == 0
+    assert len(list(Path("runs").rglob("results.json"))) == folders
 
 
 @pytest.mark.parametrize(("own", "expected"), [(90.0, "head"), (50.0, "ridge")])

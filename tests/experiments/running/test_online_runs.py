@@ -105,6 +105,7 @@ def test_a_stopped_run_starts_again_and_ends_the_same(monkeypatch, capsys):
         ("gpm", "tasks: [1, 0]", [], "in the order of its test stream"),
         ("gpm", "", ["train.schedule=cosine"], "Set train.schedule=constant."),
         ("replay", "", [], "would take each small experience"),
+        ("gpm", "", ["method.lwf=true"], "would take each small experience"),
     ],
 )
 def test_what_would_give_wrong_figures_is_refused(method, arguments, more, message, capsys):

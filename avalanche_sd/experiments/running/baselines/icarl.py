@@ -33,9 +33,9 @@ class ICaRL(Baseline, ICaRLLossPlugin):
     Between tasks the head holds the exemplars' mean features, so the model predicts by itself.
     """
 
-    def __init__(self, memory_size: int) -> None:
+    def __init__(self, mem_size: int) -> None:
         super().__init__()
-        self._size, self._head = memory_size, ""
+        self._size, self._head = mem_size, ""
         self._prediction = Prediction(ClassifierSettings(name="nearest-mean"))
         self._datasets: list[Any] = []
         #: For each class, its task and its exemplars' places in that task's data, best first.

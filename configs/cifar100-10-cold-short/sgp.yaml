@@ -1,0 +1,2 @@
+extends: cifar100-10-cold-short/gpm
+method: {name: sgp}
