@@ -154,6 +154,11 @@ def _module_files() -> list[tuple[str, Path]]:
         (name, Path(file))
         for name, attributes in modules.items()
         if isinstance(file := attributes.get("__file__"), str) and name != "__main__"
-        if name.partition(".")[0] != "avalanche_sd"
-        if "-packages" not in file and not source_files.is_installed(Path(file))
+        if "-packages" not in file and name.partition(".")[0] != "avalanche_sd"
+        if not _is_installed(file)
     ]
+
+
+@cache  # it is asked about the whole standard library for each import path
+def _is_installed(file: str) -> bool:
+    return source_files.is_installed(Path(file))

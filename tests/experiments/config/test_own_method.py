@@ -17,7 +17,7 @@ from avalanche_sd.streams import permuted_digits
 from tests.support.own_parts import edit, forget_modules_in
 from tests.support.runs import QUICK, SMALL, assert_same_run, interrupt, results_in
 
-BRIEF = [*QUICK, "train.batch_size=128"]
+BRIEF = [*QUICK, "train.batch_size=256", "model.hidden=[32,32]"]
 HALF = """
 from avalanche_sd.methods import Constraint, GPMMethod
 
