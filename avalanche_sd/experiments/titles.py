@@ -7,7 +7,7 @@ from avalanche_sd.utils.variant import Variant
 _TITLES = {"naive": "Naive", "adam-nscl": "Adam-NSCL", "adns": "AdNS", "lwf": "LwF"}
 _TITLES |= {"inflora": "InfLoRA", "replay": "Replay", "agem": "A-GEM", "cumulative": "Cumulative"}
 _TITLES |= {name: name.upper() for name in ("gpm", "sgp", "trgp", "ewc", "mas", "si", "gem")}
-_TITLES |= {"frozen": "Frozen", "first-task": "First task only"}
+_TITLES |= {"frozen": "Frozen", "first-task": "First task only", "der": "DER++", "icarl": "iCaRL"}
 RECONSTRUCTION = "SD is a reconstruction of Space Decoupling from the paper's supplement."
 
 

@@ -18,6 +18,7 @@ from avalanche_sd.experiments.config.presets import ROOT, presets
 from avalanche_sd.experiments.config.schema import BENCHMARKS as BENCHMARK_SHAPES
 from avalanche_sd.experiments.config.schema import Config
 from avalanche_sd.experiments.running import catalog
+from avalanche_sd.experiments.titles import title_of
 from avalanche_sd.methods import METHODS
 from avalanche_sd.utils.variant import Variant
 from tests.support.training import relative_change, weights
@@ -111,6 +112,10 @@ def test_the_rules_give_nothing_but_presets(name):
     shutil.copytree("configs/pmnist", "mine/pmnist")
     with pytest.raises(InputError, match="neither a preset nor a file"):
         load(name)
+
+
+def test_every_shipped_method_has_a_title_for_tables():
+    assert [name for name in (*METHODS, *BASELINES) if title_of(name) == name] == []
 
 
 def test_every_benchmark_has_every_variant():

@@ -109,6 +109,8 @@ def test_each_part_of_the_best_cold_start_changes_its_training(data):
     assert not torch.equal(trained["best"], trained["distillation"])
     assert results_in("best")["state_bytes"] > results_in("projection")["state_bytes"]
     assert results_in("full")["predicts_by"] == "lda"
+    assert main(["report", "best"]) == 0
+    assert "lwf.alpha=" in Path("best/report/table.md").read_text("utf-8")
 
 
 def test_the_report_names_the_scenario_and_each_classifier(data, capsys):
