@@ -31,8 +31,6 @@ from avalanche_sd.utils.lr_schedule import Schedule
 from avalanche_sd.utils.settings import Settings
 
 NOTICE = "<!-- `python -m docs.generate` writes this page. Edit the docstrings, not the page. -->"
-#: The keys whose default in a config of today's version is not that of their field.
-DEFAULTS = {"model.batch_statistics": False}
 #: The settings that are described as arguments of another class.
 DESCRIBED_BY: dict[tuple[type, str], tuple[type, str]] = {
     (ClassifierSettings, key): (ClassIncrementalPlugin, "classifier" if key == "name" else key)
@@ -89,7 +87,7 @@ def _settings_page() -> Iterator[str]:
         yield f"In a config these go under `method.extensions.{name}`."
         yield _table(_settings("", extension))
     yield "## Baselines"
-    yield "In a config these go under `method`. They have Avalanche's names."
+    yield "In a config these go under `method`."
     yield _table(
         [f"{title_of(name)}: {key}", *rest]
         for name, baseline in method_configs.BASELINES.items()
@@ -145,13 +143,13 @@ def _settings(prefix: str, *kinds: Any, without: Sequence[str] = ()) -> Iterator
             if name in kind.model_fields and name not in without:
                 field, text = kind.model_fields[name], _description(kind, name)
                 key = prefix + name
-                yield [f"`{key}`", _default(key, field), _with_choices(text, field)]
+                yield [f"`{key}`", _default(field), _with_choices(text, field)]
 
 
-def _default(key: str, field: FieldInfo) -> str:
+def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
-    value = DEFAULTS.get(key, field.get_default(call_default_factory=True))
+    value = field.get_default(call_default_factory=True)
     plain = {} if isinstance(value, Settings) else to_jsonable_python(value)
     return f"`{plain if isinstance(plain, str) else json.dumps(plain)}`"
 

@@ -391,16 +391,18 @@ def test_bad_input(model, options, message):
         )
 
 
-def test_no_step_waits_and_a_task_costs_one_pass():
+@pytest.mark.parametrize(("kind", "for_drift"), [(GPM, 0), (GPMSD, 2 * 32)])
+def test_no_step_waits_and_a_task_costs_one_pass_and_one_for_drift(kind, for_drift):
     benchmark, rows = split(blobs()), []
     with FakeDevice() as device:
         counter, model = WaitCounter(device), network().to(FAKE)
         model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
-        strategy = build(GPMSD, model, device=FAKE, samples=5, plugins=[counter])
+        strategy = build(kind, model, device=FAKE, samples=5, plugins=[counter])
         strategy.train(benchmark.train_stream)
         assert counter.waits == []
         strategy.eval(benchmark.test_stream)
-    assert sum(rows) == 4 * 2 + 3 * 5 + 3 * 96  # finding the head, the bases, and three passes
+    # Finding the head, the bases, and a pass each for training, the statistics and evaluation.
+    assert sum(rows) == 4 * 2 + 3 * 5 + 3 * 96 + for_drift
 
 
 def test_a_model_that_was_compiled_and_evaluated_first_gets_the_classifier():

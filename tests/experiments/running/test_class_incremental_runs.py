@@ -4,21 +4,25 @@ import json
 import runpy
 import sys
 from pathlib import Path
+from statistics import fmean
 
+import numpy as np
 import pytest
 import torch
 import yaml
+from avalanche.models import SimpleMLP
 
-from avalanche_sd import load_run
+from avalanche_sd import GPMSD, AdamNSCLSD, load_run
 from avalanche_sd.cli import main
 from avalanche_sd.data.mnist import MNIST
 from avalanche_sd.plugins.class_incremental.plugin import classifier_of
-from avalanche_sd.protocol import Score
-from avalanche_sd.streams import split_cifar100
-from benchmarks import split_mnist
+from avalanche_sd.protocol import Score, validate
+from avalanche_sd.streams import TensorBatches, split_cifar100
+from avalanche_sd.streams.tasks import Normalisation, split_classes
 from tests.support import ROOT
 from tests.support.data_copies import write_cifar_pickles
 from tests.support.runs import assert_same_run, curves_in, interrupt, results_in
+from tests.support.training import build
 
 pytestmark = [
     pytest.mark.usefixtures("empty_folder", "blank_figures"),
@@ -221,10 +225,22 @@ def test_a_large_first_task_and_a_class_order(data):
     assert load_run("out")(torch.zeros(1, 3, 32, 32)).shape == (1, 10)
 
 
-@pytest.mark.parametrize("row", ["`GPMSD`", "`AdamNSCLSD`"])
-def test_split_mnist_reaches_85_percent(row, real_data):
-    benchmark = split_mnist.split_mnist(MNIST.load(ROOT / real_data), seed=1)
-    assert split_mnist.accuracy(row, benchmark, seed=1) >= 85
+@pytest.mark.parametrize(
+    ("kind", "optimizer", "rate"),
+    [(GPMSD, torch.optim.SGD, 0.05), (AdamNSCLSD, torch.optim.Adam, 0.001)],
+)
+def test_split_mnist_reaches_85_percent(kind, optimizer, rate, real_data):
+    mnist, random = MNIST.load(ROOT / real_data), np.random.default_rng(1)
+    groups = random.permutation(10).reshape(5, 2).tolist()
+    train = mnist.train.take(random.permutation(len(mnist.train.labels))[:12_000])
+    data, scale = mnist.of(train, mnist.test, ""), Normalisation([0.1307 * 255], [0.3081 * 255])
+    benchmark = split_classes(data, groups, scale, 0, 1, scenario="class-incremental")
+    model = SimpleMLP()
+    options = {"train_epochs": 2, "train_mb_size": 64, "eval_mb_size": 500}
+    own = optimizer(model.parameters(), rate)
+    strategy = build(kind, model, own, plugins=[TensorBatches()], **options)
+    strategy.train(benchmark.train_stream)
+    assert fmean(validate(strategy, task.dataset).accuracy for task in benchmark.test_stream) >= 85
 
 
 def test_the_example_on_avalanches_split_cifar100(data, monkeypatch, capsys):
