@@ -79,6 +79,7 @@ def _settings_page() -> Iterator[str]:
             yield f"It also has the settings of {titles[parent]}."
         yield _table(_settings("", kind))
     yield "## Space Decoupling"
+    yield "[Methods](methods.md#space-decoupling) defines the spaces S̄, I, R and their parts."
     yield "These are keywords of `SpaceDecoupling`. In a config they go under `method.decoupling`."
     yield _table(_settings("", SpaceDecoupling))
     yield "## Extensions"

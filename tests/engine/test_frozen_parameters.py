@@ -88,7 +88,8 @@ def test_norm_layers_follow_hold_norms():
         ({"include": "gate"}, r"matches only gate \(PReLU\), which cannot .*register_layer"),
         ({"include": "head", "exclude": "h*"}, "leave no layer"),
         ({"include": []}, "leave no layer"),
-        ({"exclude": [3]}, "exclude.0: should be a valid string"),
+        ({"exclude": [3]}, "exclude: no module with parameters matches '3'"),
+        ({"exclude": [1.5]}, "exclude.0: should be a valid string"),
     ],
 )
 def test_a_bad_pattern_is_named(settings, message):

@@ -21,9 +21,9 @@ class WeightMerging(Extension):
     """
 
     coefficient: Literal["fisher", "1/t"] = "fisher"
-    """How λ is chosen. ``"fisher"`` is BECAME's ``Σ F D² / Σ (F + Λ) D²``, where ``F`` is this
-    task's diagonal Fisher information after the second phase, and the precision ``Λ`` is the sum
-    of the earlier tasks'. ``"1/t"`` is one over the task's number, and stores no ``Λ``."""
+    """The share λ of the unprojected change ``D`` that is kept. ``"fisher"`` is BECAME's
+    ``Σ F D² / Σ (F + Λ) D²``, where ``F`` is this task's diagonal Fisher information, and ``Λ`` is
+    the sum of the earlier tasks'. ``"1/t"`` is one over the task's number, and stores no ``Λ``."""
 
     resumes_within_a_task: ClassVar[bool] = True
 
