@@ -1,4 +1,4 @@
-"""Replaces an object's methods for the duration of a block."""
+"""Replaces an object's methods or attributes for the duration of a block."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,14 +6,14 @@ from typing import Any
 
 
 @contextmanager
-def overriding(owner: object, **methods: Any) -> Iterator[None]:
-    """Give this one object these methods in place of its present ones."""
+def overriding(owner: object, **values: Any) -> Iterator[None]:
+    """Give this one object these attributes in place of its present ones."""
     own = vars(owner)
-    before = {name: own[name] for name in methods if name in own}
-    own.update(methods)
+    before = {name: own[name] for name in values if name in own}
+    own.update(values)
     try:
         yield
     finally:
-        for name in methods:
+        for name in values:
             del own[name]
         own.update(before)

@@ -25,6 +25,7 @@ from avalanche_sd.plugins.class_incremental.prediction import Prediction
 from avalanche_sd.streams.scenario import is_online
 from avalanche_sd.utils.classifier_settings import ClassifierSettings
 from avalanche_sd.utils.nested import bytes_in
+from avalanche_sd.utils.patching import overriding
 
 
 class ICaRL(Baseline, ICaRLLossPlugin):
@@ -75,11 +76,8 @@ class ICaRL(Baseline, ICaRLLossPlugin):
     @torch.no_grad()
     def before_forward(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         if self.old_model is not None:
-            model, strategy.model = strategy.model, self.old_model
-            try:
+            with overriding(strategy, model=self.old_model):
                 self.old_logits = strategy.forward().float()
-            finally:
-                strategy.model = model
 
     def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         head = features.head_named(strategy.model, self._head)
