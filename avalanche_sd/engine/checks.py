@@ -50,6 +50,11 @@ def checked_constraint(rule: Rule, memory: Memory) -> Constraint:
             f"{type(rule).__name__}.constrain should return a Constraint whose basis has one row "
             f"for each of the layer's {size} inputs."
         )
+    if constraint.outputs is not None and not rule.uses_output_gradients:
+        raise InputError(
+            f"{type(rule).__name__}.constrain returned a two-sided Constraint. Give the class a "
+            "property uses_output_gradients that is true."
+        )
     return constraint
 
 

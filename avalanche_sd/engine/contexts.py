@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from avalanche_sd.engine.added_parameters import AddedParameters
 from avalanche_sd.engine.batches.runner import BatchRunner, nothing_arrived, targets_of
-from avalanche_sd.engine.batches.sampling import TaskData
+from avalanche_sd.engine.batches.sampling import SAMPLE_DRAW, TaskData
 from avalanche_sd.engine.fisher import Fisher
 from avalanche_sd.engine.layers import Layer, add_callers
 from avalanche_sd.engine.layers.norms import NORMS
@@ -23,9 +23,6 @@ from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.eval_mode import evaluating, swapped_values, without_ddp
 from avalanche_sd.utils.module_tree import parameters_of
-
-#: These number the random streams of a task. The examples for the covariances use stream 0.
-_SAMPLE_DRAW, _FIRST_FISHER_DRAW = 1, 2
 
 
 @dataclass(frozen=True)
@@ -133,7 +130,7 @@ class Task(_Running):
 
     def sample(self) -> Iterable[Any]:
         """Return batches of as many randomly chosen examples as the setting ``samples`` says."""
-        return replace(self.data, count=self.method.samples, draw=_SAMPLE_DRAW)
+        return replace(self.data, count=self.method.samples, draw=SAMPLE_DRAW)
 
     def add_parameter(self, layer: str, name: str, value: Tensor) -> nn.Parameter:
         """Register a copy of ``value`` on a layer's module, and train it until the task ends.
@@ -168,7 +165,7 @@ class Task(_Running):
         model's own predictions. The result is a mean over examples, on the CPU.
         """
         peers = Peers(self.model)
-        fisher = Fisher(self.parameters(), self.data.random(_FIRST_FISHER_DRAW + peers.rank))
+        fisher = Fisher(self.parameters(), self.data.noise())
         with peers.fail_together(), evaluating(self.model), torch.enable_grad():
             for batch in self.batches:
                 _refuse_regression(batch)

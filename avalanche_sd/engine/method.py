@@ -20,7 +20,7 @@ Memory = dict[str, Any]
 
 
 class Position(NamedTuple):
-    """Which layer is being remembered, and where in the stream of tasks."""
+    """Which layer is being remembered, where in the stream of tasks, and what its outputs do."""
 
     #: The name of the layer's module.
     layer: str
@@ -28,6 +28,11 @@ class Position(NamedTuple):
     task: int
     #: The total number of tasks, if that is known.
     tasks: int | None = None
+    #: If the method ``uses_output_gradients``, the covariance ``G`` of the gradients at the layer's
+    #: output. A change ``c`` of that output moves the model's outputs by about ``cᵀ G c``, in
+    #: squared norm and summed over the examples. It is ``None`` where that is not known: for a
+    #: layer that no gradient reaches, and for the ``A`` of a LoRA adapter.
+    output_gradients: Covariance | None = None
 
 
 class Rule(Settings):
@@ -38,6 +43,11 @@ class Rule(Settings):
 
     #: The entries that a memory may have besides those of the empty one.
     optional_entries: ClassVar[frozenset[str]] = frozenset()
+
+    @property
+    def uses_output_gradients(self) -> bool:
+        """Whether ``remember`` gets ``at.output_gradients``, and constraints may be two-sided."""
+        return False
 
     def check(self, layers: Sequence[str]) -> None:
         """Raise ``InputError`` if the settings do not fit a model with these layer names."""

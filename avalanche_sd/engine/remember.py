@@ -9,10 +9,12 @@ import torch
 from torch import nn
 
 from avalanche_sd.engine.batches.runner import BatchRunner, nothing_arrived
+from avalanche_sd.engine.batches.sampling import TaskData
 from avalanche_sd.engine.capture import Captured, capture
+from avalanche_sd.engine.capture.output_gradients import OutputGradients
 from avalanche_sd.engine.checks import checked_memory
 from avalanche_sd.engine.layers import Layer, find_layers
-from avalanche_sd.engine.layers.adapters import fresh_adapters_in
+from avalanche_sd.engine.layers.adapters import adapters_in, fresh_adapters_in
 from avalanche_sd.engine.method import Memory, Method, Position, Rule
 from avalanche_sd.engine.selection import included
 from avalanche_sd.engine.state import State
@@ -27,7 +29,7 @@ def remembered(
     method: Method,
     rule: Rule,
     runner: BatchRunner,
-    batches: Iterable[Any],
+    batches: TaskData,
     *,
     stream_length: int | None,
     output_watchers: Sequence[Callable[[Any], None]],
@@ -46,16 +48,23 @@ def remembered(
         for watcher in output_watchers:
             watcher(output)
 
+    layers, gradients = tracked_layers(state, model, method), None
+    if method.uses_output_gradients:
+        # What the outputs of an adapter's A mean depends on its B, which may be reset or replaced.
+        unsteady = {down.name for down, _ in adapters_in(find_layers(model))}
+        steady = (layer for layer in layers if layer.name not in unsteady)
+        gradients = OutputGradients(runner, steady, batches.noise())
     peers.share_buffers(model)
     with peers.fail_together():
         captured = capture(
             runner,
-            tracked_layers(state, model, method),
+            layers,
             batches,
             differentiate=watch if output_watchers else None,
             average_batches=method.uses_batch_means,
             dense=method.needs_dense_covariance,
             added=added,
+            gradients=gradients,
         )
     captured = captured.pooled(peers)
     if not captured.covariances and not captured.others:
@@ -148,10 +157,13 @@ def _memories(
         for at in positions[peers.rank :: peers.count]:
             groups = captured.covariances.pop(at.layer)
             before = state.layers.get(at.layer) or [rule.empty(groups[0].size)] * len(groups)
+            gradients = [e if e.trace() else None for e in captured.gradients.pop(at.layer, ())]
             try:
                 memories[at.layer] = [
-                    checked_memory(rule, memory, covariance, at)
-                    for memory, covariance in zip(before, groups, strict=True)
+                    checked_memory(rule, memory, covariance, at._replace(output_gradients=own))
+                    for memory, covariance, own in zip(
+                        before, groups, gradients or [None] * len(groups), strict=True
+                    )
                 ]
             except NumericalError as error:
                 raise NumericalError(

@@ -1,5 +1,6 @@
-"""Accumulates the covariance of a layer's inputs, batch by batch."""
+"""Accumulates the covariance of a layer's inputs or gradients, batch by batch."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,6 +63,28 @@ class CovarianceAccumulator:
         if self._windows is not None:
             matrix, self._windows = self._windows.covariance()[None], None
             self._sum = matrix if self._sum is None else self._sum.add_(matrix)
+
+
+class SketchAccumulator:
+    """Estimates covariances that are too large to hold, from ``count`` random sums of the rows.
+
+    The estimate is unbiased, and accurate along the directions that have much of the energy.
+    """
+
+    def __init__(self, count: int, random: np.random.Generator) -> None:
+        self._count, self._random = count, random
+        self._sums: Tensor | float = 0.0
+
+    def add(self, rows: Tensor) -> None:
+        """Add ``rows``, of shape ``[groups, n, d]``."""
+        bits = self._random.integers(2, size=(self._count, rows.shape[1]), dtype=np.int8)
+        rows = _with_float64(rows).double()
+        self._sums = self._sums + (2 * torch.from_numpy(bits).to(rows) - 1) @ rows
+
+    def result(self) -> list[Covariance]:
+        """Return each group's covariance, on the CPU."""
+        sums = to_cpu_float64(torch.as_tensor(self._sums))
+        return [Covariance.of(rows / self._count**0.5) for rows in sums]
 
 
 def _with_float64(tensor: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils.weak import WeakIdKeyDictionary
 
 from avalanche_sd.maths.linalg import Spectrum, eigh, orthonormalise
@@ -62,13 +63,23 @@ class Covariance:
             return Covariance.of(torch.cat([self.matrix, other.matrix]))
         return Covariance(self.dense() + other.dense())
 
-    def normalised(self) -> "Covariance":
-        """Return the covariance scaled to a trace of 1. A zero covariance stays zero."""
-        trace = self.trace() or 1.0
-        matrix = self.matrix / (trace**0.5 if self.is_thin else trace)
+    def normalised(self, trace: float = 1.0) -> "Covariance":
+        """Return the covariance scaled to this trace. A zero covariance stays zero."""
+        divisor = self.trace() / trace or 1.0
+        matrix = self.matrix / (divisor**0.5 if self.is_thin else divisor)
         if self.matrix in _eigenvalues:
-            _eigenvalues[matrix] = _eigenvalues[self.matrix] / trace
+            _eigenvalues[matrix] = _eigenvalues[self.matrix] / divisor
         return Covariance(matrix)
+
+    def resized(self, size: int) -> "Covariance":
+        """Return the covariance of the same vectors, cut or padded with zeros to this length.
+
+        Use it before adding to stored output gradients, since a head may have grown.
+        """
+        more = size - self.size
+        if self.is_thin or not self.size:
+            return Covariance.of(pad(self.matrix, (0, more)))
+        return Covariance(pad(self.matrix, (0, more, 0, more)))
 
     def without_rows(self) -> "Covariance":
         """Return the same covariance in a form that does not contain the original inputs.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.linalg import complement, float64_device, upload
+from avalanche_sd.maths.pairs import PairTerm
 
 
 class Operator:
@@ -15,11 +16,20 @@ class Operator:
     It multiplies by the basis, by its complement or by the dense ``d x d`` matrix, whichever takes
     the fewest operations. ``form`` names the choice. The factors are computed on the device, and
     nothing is read back, so building an operator causes no synchronisation.
+
+    Args:
+        outputs: The ``n`` of a whole update, which only two-sided constraints need.
     """
 
     def __init__(
-        self, constraints: Sequence[Constraint], device: torch.device, dtype: torch.dtype
+        self,
+        constraints: Sequence[Constraint],
+        device: torch.device,
+        dtype: torch.dtype,
+        outputs: int = 0,
     ) -> None:
+        is_two_sided = any(len(each.pairs) for each in constraints)
+        self.pair_term = PairTerm(constraints, outputs, device, dtype) if is_two_sided else None
         size = len(constraints[0].basis)
         ranks = [constraint.basis.shape[1] for constraint in constraints]
         hard = min(int((constraint.strengths == 1).sum()) for constraint in constraints)
@@ -53,6 +63,12 @@ class Operator:
 
         The caller must turn off autocast and TF32, as ``exact_products`` does.
         """
+        if self.pair_term is None:
+            return self._apply_to_inputs_(rows, groups)
+        factors = self.pair_term.of_update(rows, groups)
+        return self._apply_to_inputs_(rows, groups).baddbmm_(*factors)
+
+    def _apply_to_inputs_(self, rows: Tensor, groups: slice) -> Tensor:
         is_whole = len(rows) == len(self._factors[0])
         first, *rest = self._factors if is_whole else (each[groups] for each in self._factors)
         product = torch.bmm(rows, first)
@@ -64,7 +80,7 @@ class Operator:
         return rows if self._gains is None else rows.mul_(self._gains[groups])
 
     def applied(self, rows: Tensor, group: int) -> Tensor:
-        """Return a constrained copy of one group's ``[n, d]`` rows, on the same terms."""
+        """Return a constrained copy of one group's ``[n, d]`` rows, without the ``pair_term``."""
         first, *rest = self._by_group[group]
         product = torch.mm(rows, first)
         if self.form != "basis":

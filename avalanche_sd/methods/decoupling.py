@@ -81,7 +81,12 @@ class Decoupled(Rule):
         )
 
     @model_validator(mode="after")
-    def _check_epsilons(self) -> Self:
+    def _check_base(self) -> Self:
+        if self.base.uses_output_gradients:
+            raise InputError(
+                "Space Decoupling divides the input directions alone, so it cannot be combined "
+                "with two-sided strengths. Turn one of the two off."
+            )
         for part, epsilon in zip(("stability", "plasticity"), self.epsilons, strict=True):
             self.base.check_epsilon(f"decoupling.{part}_epsilon", epsilon)
         if taken := {"stability", ENTRY} & self.base.empty(0).keys():

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, ClassVar, cast
 
 import torch
+from pydantic import field_validator
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -60,6 +61,15 @@ class InfLoRAMethod(GPMMethod):
     samples: Count | None = None
 
     remembers_frozen_layers: ClassVar[bool] = True
+
+    @field_validator("two_sided")
+    @classmethod
+    def _refuse_two_sided(cls, two_sided: bool) -> bool:
+        if two_sided:
+            raise InputError(
+                "InfLoRA constrains only its adapters' inputs. Leave it out, or use GPM or TRGP."
+            )
+        return two_sided
 
     def make_extensions(self) -> list[Extension]:
         return [Adapters()]

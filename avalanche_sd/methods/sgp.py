@@ -18,11 +18,12 @@ class SGPMethod(GPMMethod):
     """At 0, a direction's importance is proportional to its singular value. The higher it is, the
     more strongly weak directions are protected, and the nearer the method is to GPM."""
 
-    @field_validator("softness")
+    @field_validator("softness", "two_sided")
     @classmethod
-    def _refuse_softness(cls, softness: float | None) -> None:
-        if softness is not None:
+    def _refuse_soft_strengths(cls, value: float | None) -> float | None:
+        if value:
             raise InputError("SGP has strengths of its own. Leave it out, or use GPM or TRGP.")
+        return value
 
     def empty(self, size: int) -> Memory:
         memory = super().empty(size)

@@ -18,6 +18,8 @@ from avalanche_sd.utils.tensor_version import TensorVersion
 Forward = Callable[[Any], Any]
 Mask = Callable[[Any], Tensor | None]
 Criterion = Callable[[Any, Any], Tensor]
+#: Entries of a Hugging Face output that are not among its predictions.
+BY_PRODUCTS = ("loss", "past_key_values", "attentions")
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,13 @@ def logits_of(output: Any) -> Tensor:
             "Have the forward pass return the logits."
         )
     return logits
+
+
+def predictions_in(output: Any) -> list[Tensor]:
+    """Return the output's ``logits`` if it has them, or else all its tensors."""
+    if isinstance(output, Mapping):
+        output = output.get("logits", [output[key] for key in output if key not in BY_PRODUCTS])
+    return list(tensors_in(getattr(output, "logits", output)))
 
 
 def inputs_of(batch: Any) -> Any:

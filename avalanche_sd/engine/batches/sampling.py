@@ -22,6 +22,10 @@ from avalanche_sd.engine.batches.runner import inputs_of, targets_of
 from avalanche_sd.errors import InputError, setting
 from avalanche_sd.utils.nested import map_leaves, map_tensors, tensors_in
 
+#: These number the random streams of a task. The examples for the covariances use stream 0. Each
+#: rank has a stream of its own for the labels or signs that it draws, from ``FIRST_NOISE_DRAW`` on.
+SAMPLE_DRAW, FIRST_NOISE_DRAW = 1, 2
+
 
 @dataclass(frozen=True)
 class Indexed:
@@ -61,6 +65,10 @@ class TaskData:
     def random(self, draw: int) -> np.random.Generator:
         """Return a generator that depends only on the seed and on the number ``draw``."""
         return np.random.default_rng([*self.seed, draw])
+
+    def noise(self) -> np.random.Generator:
+        """Return this rank's generator for labels or signs."""
+        return self.random(FIRST_NOISE_DRAW + self.rank)
 
 
 def sample(

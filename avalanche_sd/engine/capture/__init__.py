@@ -11,6 +11,7 @@ from avalanche_sd.engine.batches.runner import BatchRunner
 from avalanche_sd.engine.capture.budget import Budget
 from avalanche_sd.engine.capture.hidden_uses import used_in_switching_modes, used_out_of_sight
 from avalanche_sd.engine.capture.observer import Observer, Use
+from avalanche_sd.engine.capture.output_gradients import OutputGradients
 from avalanche_sd.engine.capture.padding import Padding, real_rows
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.errors import InputError, NumericalError
@@ -31,22 +32,31 @@ class Captured(NamedTuple):
     others: set[str]
     #: By layer, the names of other modules that applied its weight without calling its module.
     callers: Mapping[str, set[str]]
+    #: The covariances of the gradients at the layers' outputs, if they were asked for.
+    gradients: dict[str, list[Covariance]]
 
     def pooled(self, peers: Peers) -> "Captured":
         """Combine the records of all ranks, summing the covariances. Every rank must call this."""
         pairs = [(name, caller) for name, own in self.callers.items() for caller in own]
-        seen = list(peers.all_gather([sorted(self.covariances), sorted(self.others), pairs]))
-        layers, others, all_pairs = (set().union(*ranks) for ranks in zip(*seen, strict=True))
+        own = [sorted(self.covariances), sorted(self.gradients), sorted(self.others), pairs]
+        seen = zip(*list(peers.all_gather(own)), strict=True)
+        layers, reached, others, all_pairs = (set().union(*ranks) for ranks in seen)
         callers = {name: {b for a, b in all_pairs if a == name} for name, _ in sorted(all_pairs)}
-        covariances: dict[str, list[Covariance]] = {}
-        for name in sorted(layers):
-            own = [group.matrix for group in self.covariances.get(name, ())]
-            for matrices in filter(None, peers.all_gather(own)):
-                groups = [Covariance(matrix) for matrix in matrices]
-                if name in covariances:
-                    groups = [a + b for a, b in zip(covariances[name], groups, strict=True)]
-                covariances[name] = groups
-        return Captured(covariances, others, callers)
+        covariances = _summed(self.covariances, layers, peers)
+        return Captured(covariances, others, callers, _summed(self.gradients, reached, peers))
+
+
+def _summed(
+    own: Mapping[str, list[Covariance]], layers: set[str], peers: Peers
+) -> dict[str, list[Covariance]]:
+    sums: dict[str, list[Covariance]] = {}
+    for name in sorted(layers):
+        for matrices in filter(None, peers.all_gather([each.matrix for each in own.get(name, ())])):
+            groups = [Covariance(matrix) for matrix in matrices]
+            if name in sums:
+                groups = [a + b for a, b in zip(sums[name], groups, strict=True)]
+            sums[name] = groups
+    return sums
 
 
 def capture(
@@ -58,6 +68,7 @@ def capture(
     average_batches: bool = False,
     dense: bool = False,
     added: Collection[str] = (),
+    gradients: OutputGradients | None = None,
 ) -> Captured:
     """Run the batches in evaluation mode, and record the input covariances of ``layers``.
 
@@ -70,6 +81,7 @@ def capture(
         average_batches: Record the mean of each batch in place of its examples.
         dense: Budget memory for ``d x d`` covariances, even where there are fewer than ``d`` rows.
         added: The names of parameters that need no protection, so that their use does not matter.
+        gradients: Is shown each batch too.
     """
     recorder, padding = _Recorder(average_batches, Budget(dense)), Padding(runner)
     observer = Observer(runner.model, layers, recorder.record)
@@ -90,11 +102,14 @@ def capture(
                     output = runner.output(batch)
                 if differentiate is not None:
                     differentiate(runner.differentiable(batch, output))
+            if gradients is not None:
+                gradients.observe(batch, recorder.mask)
         covariances, names = recorder.covariances(), names_by_id(model)
         ran = [layer for layer in layers if layer.name in covariances]
         seen = {*observer.others, *added, *(names[id(p)] for each in ran for p in each.parameters)}
         hidden = used_out_of_sight(runner, batch, observer.called, seen)
-    return Captured(covariances, observer.others | switched | hidden, observer.callers)
+    at_outputs = {} if gradients is None else gradients.covariances()
+    return Captured(covariances, observer.others | switched | hidden, observer.callers, at_outputs)
 
 
 class _Recorder:

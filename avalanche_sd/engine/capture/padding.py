@@ -7,14 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avalanche_sd.engine.batches.runner import BatchRunner, logits_of
+from avalanche_sd.engine.batches.runner import BY_PRODUCTS, BatchRunner, logits_of
 from avalanche_sd.engine.capture.observer import Observer, Use
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.errors import ProjectionWarning
 from avalanche_sd.utils.nested import tensors_in
-
-#: Entries of a Hugging Face output that are ignored when testing whether padding matters.
-_BY_PRODUCTS = ("loss", "past_key_values", "attentions")
 
 
 class Padding:
@@ -81,7 +78,7 @@ def real_rows(mask: Tensor, tokens: Tensor) -> Tensor | None:
 def _at_real_tokens(output: Any, mask: Tensor) -> list[Tensor]:
     """Return the output's tensors, without the padding positions where the mask matches them."""
     if isinstance(output, Mapping):
-        output = [value for key, value in output.items() if key not in _BY_PRODUCTS]
+        output = [value for key, value in output.items() if key not in BY_PRODUCTS]
     selected = []
     for tensor in list(tensors_in(output)) or [logits_of(output)]:
         tokens = tensor[..., None] if tensor.shape == mask.shape else tensor

@@ -97,9 +97,9 @@ class Bucket:
         for part, columns in zip(parts, matrix.split(sizes, dim=2), strict=True):
             part.copy_(columns.reshape(part.shape))
 
-    def constrain_rows(self, slot: Slot, rows: Tensor) -> Tensor:
-        """Return a constrained copy of ``[n, d]`` rows, for a slot with one group."""
-        return self._operator(True).applied(rows, self._places[slot])
+    def operator_of(self, slot: Slot) -> tuple[Operator, int]:
+        """Return the operator of a slot that has one group, and that group's index in it."""
+        return self._operator(True), self._places[slot]
 
     def constrain_in_place(self, slot: Slot, gradient: Tensor, whole: bool) -> None:
         """Constrain the contiguous gradient of a slot that ``is_one_matrix``, without a copy."""
@@ -135,6 +135,6 @@ class Bucket:
                 for each in slot.constraints
             ]
             constraints = constraints if whole else [each.hard_part() for each in constraints]
-            weight = self._layer.weight
-            self._operators[whole] = Operator(constraints, weight.device, weight.dtype)
+            weight, outputs = self._layer.weight, self._layer.outputs
+            self._operators[whole] = Operator(constraints, weight.device, weight.dtype, outputs)
         return self._operators[whole]

@@ -177,6 +177,6 @@ class DriftDetector:
 
 def _protected_input(constraint: Constraint) -> Tensor | None:
     """Return a random unit vector in the span of the hard directions, if there are any."""
-    is_hard, generator = constraint.strengths == 1, torch.Generator().manual_seed(0)
+    is_hard, generator = constraint.hard_directions, torch.Generator().manual_seed(0)
     weights = torch.empty_like(constraint.strengths).normal_(generator=generator) * is_hard
     return nn.functional.normalize(constraint.basis @ weights, dim=0) if is_hard.any() else None

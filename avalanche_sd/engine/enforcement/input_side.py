@@ -3,13 +3,13 @@
 The weight's gradient is ``δᵀ X``, with ``X`` the input and ``δ`` the output's gradient. So the
 constrained gradient is ``δᵀ constrain(X)``, which is cheaper when the batch has fewer rows than the
 weight. Autograd is given the constrained input in place of the one that it saved, and so computes
-the constrained gradient directly.
+the constrained gradient directly. A two-sided constraint adds a term of low rank, which is computed
+from ``δ`` and ``X`` too.
 
 Under autocast or TF32, autograd would round that product, and the error would lie in the protected
 directions too. Its result is then dropped, and the product is computed in the weight's precision.
 """
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_sd.engine.enforcement.graph import Product
+from avalanche_sd.maths.operator import Operator
 from avalanche_sd.maths.precision import exact_products, rounds_products
 from avalanche_sd.utils.distributed import is_distributed
 from avalanche_sd.utils.tensor_version import TensorVersion
@@ -25,7 +26,8 @@ from avalanche_sd.utils.tensor_version import TensorVersion
 class InputSide:
     """Makes the next backward pass compute the constrained gradient of one linear layer."""
 
-    def __init__(self, product: Product, constrain: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, product: Product, operator: Operator, group: int) -> None:
+        self._pair_term, self._group = operator.pair_term, group
         self._parameters, self._has_bias = product.parameters, len(product.parameters) > 1
         self._inputs, weight = product.inputs.detach(), product.parameters[0]
         rounds = rounds_products(device := weight.device)
@@ -34,7 +36,7 @@ class InputSide:
         if self._has_bias:
             rows = nn.functional.pad(rows, (0, 1), value=1.0)
         with exact_products(device) if rounds else nullcontext():
-            self._rows, self._constrained = rows, constrain(rows)
+            self._rows, self._constrained = rows, operator.applied(rows, group)
         self._deltas: Tensor | None = None
         self._versions: list[TensorVersion] = []
         self._is_due = True
@@ -78,6 +80,9 @@ class InputSide:
         # constraint removed, to recover the raw gradient.
         with exact_products(self._rows.device):
             removed = self._deltas.T @ (self._rows - self._constrained)
+            if self._pair_term is not None:
+                factors = self._pair_term.of_product(self._deltas, self._rows, self._group)
+                removed.addmm_(*factors, alpha=-1)
         for gradient, piece in zip(gradients, removed.split(self._inputs.shape[1], 1), strict=True):
             gradient.add_(piece.view_as(gradient))
         return False
@@ -98,6 +103,8 @@ class InputSide:
             return (*[None] * self._has_bias, results[-2], None)
         if self._has_bias:
             results = (self._constrained[:, -1] @ deltas[0], *results[1:])
+        if self._pair_term is not None and results[-1] is not None:
+            self._add_pair_term(deltas[0], results[-1].T, *results[:-2])
         self._versions = [
             TensorVersion(gradient)
             for gradient in (results[-1], *results[:-2])
@@ -110,6 +117,16 @@ class InputSide:
         with exact_products(deltas.device):
             gradients = [deltas.T @ self._constrained[:, : self._inputs.shape[1]]]
             gradients += [self._constrained[:, -1] @ deltas] if self._has_bias else []
+        self._add_pair_term(deltas, *gradients)
         self._versions = list(map(TensorVersion, gradients))
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
+
+    def _add_pair_term(self, deltas: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+        """Add to the gradients of the weight and the bias what a two-sided constraint adds."""
+        if self._pair_term is not None:
+            with exact_products(deltas.device):
+                outputs, rest = self._pair_term.of_product(deltas, self._rows, self._group)
+                weight.addmm_(outputs, rest[:, : weight.shape[1]])
+                if bias is not None:
+                    bias.addmv_(outputs, rest[:, -1])

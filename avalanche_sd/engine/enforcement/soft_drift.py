@@ -2,6 +2,9 @@
 
 Such a layer's outputs on old data are meant to move a little. So the attached steps are summed for
 the first rows of its weight, and whatever else has changed those rows came from outside.
+
+A two-sided constraint lets most of a layer's outputs move freely, and holds only those combinations
+of them on which the model's outputs depend. So there the strongest of those take the rows' place.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,7 +14,8 @@ from torch import Tensor
 
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.maths.constraint import Constraint
-from avalanche_sd.maths.linalg import to_cpu_float64
+from avalanche_sd.maths.linalg import to_cpu_float64, upload
+from avalanche_sd.maths.precision import exact_products
 
 ROWS = 8
 #: Restoring or averaging earlier weights is no drift. So an outside change only counts if it moves
@@ -29,10 +33,22 @@ class SoftDrift:
             name: groups[0] for name, groups in constraints.items() if not groups[0].is_hard
         }
         self._layers = {name: layers[name] for name in self._constraints}
-        self._start = {
-            name: to_cpu_float64(_joined(_first_rows(layer, ROWS)))
+        #: For each watched row its strengths, and under a two-sided constraint its direction.
+        self._strengths, self._directions = {}, {}
+        for name, each in self._constraints.items():
+            self._strengths[name] = each.strengths[None]
+            if each.outputs is not None and len(each.pairs):
+                strongest = each.pairs.sum(1).argsort(descending=True, stable=True)[:ROWS]
+                self._strengths[name] = each.pairs[strongest]
+                self._directions[name] = each.outputs[: layers[name].outputs, strongest].T
+        #: How many rows of each layer are read.
+        self._counts = {
+            name: self._directions[name].shape[1]
+            if name in self._directions
+            else min(ROWS, layer.outputs)
             for name, layer in self._layers.items()
         }
+        self._start = {name: to_cpu_float64(_joined(self._rows(name))) for name in self._layers}
         #: The sum of the attached steps, and the furthest that it has moved the protected outputs.
         self._trained = {
             name: list(map(torch.zeros_like, self._rows(name))) for name in self._start
@@ -53,7 +69,7 @@ class SoftDrift:
             if name in layers and layers[name].size == layer.size
         }
         # A layer that has shrunk was replaced.
-        self._replaced += [n for n in self._layers if len(self._rows(n)[0]) < len(self._start[n])]
+        self._replaced += [n for n in self._layers if self._layers[n].outputs < self._counts[n]]
         self._layers = {n: layer for n, layer in self._layers.items() if n not in self._replaced}
         self._addresses = None
 
@@ -85,14 +101,21 @@ class SoftDrift:
         if not (trained.any() or outside.any()):
             return False
         # The less a direction lets through, the more an outside change shows in it.
-        weights = constraint.strengths / (1.01 - constraint.strengths)
+        weights = self._strengths[name] / (1.01 - self._strengths[name])
         moved = [float((each @ constraint.basis * weights).norm()) for each in (trained, outside)]
         self._reach[name] = max(self._reach[name], moved[0])
-        scale = float(start.norm() * weights.norm()) / start.shape[1] ** 0.5
+        scale = float(start.norm() * weights.norm()) / (len(weights) * start.shape[1]) ** 0.5
         return moved[1] > ROLLBACK_FACTOR * self._reach[name] + tolerance * scale
 
     def _rows(self, name: str) -> list[Tensor]:
-        return _first_rows(self._layers[name], len(self._start[name]))
+        """Return views of the first rows, or else their combinations as they are now."""
+        rows = _first_rows(self._layers[name], self._counts[name])
+        if (directions := self._directions.get(name)) is None:
+            return rows
+        weight = rows[0]
+        self._directions[name] = directions = upload(directions.to(weight.dtype), weight.device)
+        with exact_products(weight.device):
+            return [directions @ each.reshape(len(each), -1) for each in rows]
 
     def _flat_lists(self) -> tuple[list[Tensor], list[Tensor]]:
         addresses = [
@@ -103,19 +126,26 @@ class SoftDrift:
             for name in self._layers:
                 rows = self._rows(name)
                 self._trained[name] = list(map(Tensor.to, self._trained[name], rows))
-                self._lists[0].extend(rows)
-                self._lists[1].extend(self._trained[name])
-        return self._lists
+                if name not in self._directions:
+                    self._lists[0].extend(rows)
+                    self._lists[1].extend(self._trained[name])
+        if not self._directions:
+            return self._lists
+        names = [name for name in self._directions if name in self._layers]
+        return (
+            [*self._lists[0], *(each for name in names for each in self._rows(name))],
+            [*self._lists[1], *(each for name in names for each in self._trained[name])],
+        )
 
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_lists": ([], []), "_addresses": None}
 
 
 def _first_rows(layer: Layer, count: int) -> list[Tensor]:
-    """Return views of the weight's and the bias's first rows, within the layer's first group."""
+    """Return views of the weight's and the bias's first rows."""
     weight, *bias = (parameter.detach() for parameter in layer.parameters)
     weight = weight.T if layer.transposed else weight
-    return [each[: min(count, len(weight) // layer.groups)] for each in (weight, *bias)]
+    return [each[:count] for each in (weight, *bias)]
 
 
 def _joined(rows: list[Tensor]) -> Tensor:

@@ -7,7 +7,6 @@ So a step can be captured in a CUDA graph.
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -68,9 +67,7 @@ class StepPlan:
             own = (product.parameters, slot.parameters, slot.layer.parameters)
             if len({tuple(map(id, parameters)) for parameters in own}) == 1:
                 with suppress(RuntimeError):  # the gradient is then constrained as usual
-                    self._input_sides[slot] = InputSide(
-                        product, partial(bucket.constrain_rows, slot)
-                    )
+                    self._input_sides[slot] = InputSide(product, *bucket.operator_of(slot))
         if not self._input_sides:
             self._candidates = {}
 

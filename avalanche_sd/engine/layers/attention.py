@@ -4,7 +4,7 @@ It applies all its weights inside one call of ``multi_head_attention_forward``, 
 projection has to be recovered from the arguments of that call.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -58,7 +58,7 @@ def arguments_of(args: Any, kwargs: Any) -> dict[str, Any]:
     return dict(bound.arguments)
 
 
-def projections_in(arguments: dict[str, Any]) -> Iterator[Projection]:
+def projections_in(arguments: Mapping[str, Any]) -> Iterator[Projection]:
     for group, input in enumerate(("query", "key", "value")):
         if arguments["use_separate_proj_weight"]:
             yield Projection(input, f"{input[0]}_proj_weight", None)
@@ -73,6 +73,26 @@ def context_of(arguments: dict[str, Any]) -> Tensor:
     identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
     arguments = arguments | {"out_proj_weight": identity, "out_proj_bias": None}
     return ATTEND(**arguments)[0]
+
+
+def with_visible_projections(
+    arguments: Mapping[str, Any], visit: Callable[[Tensor, Tensor, int | None], Tensor]
+) -> Any:
+    """Run attention, with the input projections computed beforehand and identities in their place.
+
+    ``visit`` gets each projection's output, weight and group, and returns the output to go on with.
+    """
+    width, biases = arguments["embed_dim_to_check"], arguments["in_proj_bias"]
+    changed: dict[str, Any] = {"use_separate_proj_weight": True, "in_proj_bias": None}
+    for index, (input, name, group) in enumerate(projections_in(arguments)):
+        weight, rows = arguments[name], slice(index * width, (index + 1) * width)
+        own = weight if group is None else weight[rows]
+        output = nn.functional.linear(
+            arguments[input], own, None if biases is None else biases[rows]
+        )
+        changed[input] = visit(output, weight, group)
+        changed[f"{input[0]}_proj_weight"] = torch.eye(width, dtype=own.dtype, device=own.device)
+    return ATTEND(**{**arguments, **changed})
 
 
 def swap_batch_axis(tokens: Tensor) -> Tensor:

@@ -58,6 +58,11 @@ class Layer:
         return inputs + (self.bias is not None)
 
     @property
+    def outputs(self) -> int:
+        """The number of outputs of each group."""
+        return self.weight.shape[self.transposed] // self.groups
+
+    @property
     def parameters(self) -> list[Tensor]:
         return [self.weight] if self.bias is None else [self.weight, self.bias]
 
@@ -86,6 +91,10 @@ class Layer:
         ``args`` and ``kwargs`` are the operator's arguments after the bias, such as a stride.
         """
         return Rows((1, input.shape[:-1].numel()), [input.reshape(1, -1, input.shape[-1])])
+
+    def output_rows(self, output: Tensor) -> Tensor:
+        """Return an operator's output, or the gradient of that, as ``[groups, n, out]``."""
+        return output.reshape(1, -1, output.shape[-1])
 
     def join(self, parts: list[Tensor]) -> Tensor:
         """Combine tensors shaped like ``parameters`` into the ``[groups, out, size]`` view.

@@ -60,6 +60,10 @@ class Conv(Layer):
             )
         return Rows((groups, patches.shape[: 1 + axes].numel()), chunks, windows)
 
+    def output_rows(self, output: Tensor) -> Tensor:
+        positions = output.movedim(1 - self.weight.ndim, -1)
+        return positions.reshape(-1, self.groups, self.outputs).transpose(0, 1)
+
 
 def _cut(patches: Tensor, axes: int) -> Iterator[Tensor]:
     """Split the patches into chunks of about ``CHUNK`` elements, along the first axis.

@@ -17,7 +17,12 @@ from avalanche_sd.experiments.reports.result import Result
 from avalanche_sd.utils.variant import Variant
 
 #: Settings that a label shows whenever they differ from these published values.
-AS_PUBLISHED = {"method.softness": None, "method.lwf.alpha": None, "method.decoupling.split": True}
+AS_PUBLISHED = {
+    "method.softness": None,
+    "method.two_sided": False,
+    "method.lwf.alpha": None,
+    "method.decoupling.split": True,
+}
 
 
 class Choice(NamedTuple):
