@@ -11,7 +11,9 @@ from torch.nn.functional import pad
 from avalanche_sd.errors import InputError
 from avalanche_sd.maths.bases import span
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.maths.ranks import numerical_rank
+
+#: The cost of a strength that float32 cannot tell from 1. Higher ones would drown out the others.
+_HIGHEST_COST = 1e8
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,20 +121,21 @@ class Constraint:
 
         A frozen bias cannot offset a change of the weight. So the last coordinate is dropped from
         each protected direction, and an orthonormal basis is rebuilt from what remains.
-        The outputs of a two-sided constraint must share that basis. It is built for their mean
-        strengths, and each output keeps what its own strengths remove along each new direction.
+
+        A soft strength ``s`` amounts to the cost ``s / (1 - s)`` for moving along its direction. It
+        is the costs that are carried over, since cutting the strengths would weaken them. The
+        outputs of a two-sided constraint share the basis of their mean costs, which is exact if
+        their costs are multiples of each other.
         """
         is_hard, cut, before = self.hard_directions, self.basis[:-1], self._all_strengths()
-        hard = span(cut[:, is_hard])
-        soft = Covariance.of((cut * before.mean(0).sqrt())[:, ~is_hard].T).outside(hard).spectrum()
-        soft = soft.leading(numerical_rank(soft.values, total=1.0))
-        kept = (
-            soft.values[None] if self.outputs is None else before @ (cut.T @ soft.vectors).square()
-        )
-        after = pad(kept.clamp(max=1), (hard.shape[1], 0), value=1.0)
+        costs = (before / (1 - before)).clamp(max=_HIGHEST_COST)[:, ~is_hard]
+        hard, cut = span(cut[:, is_hard]), cut[:, ~is_hard]
+        soft = Covariance.of((cut * costs.mean(0).sqrt()).T).new_directions(hard).vectors
+        costs = costs @ (cut.T @ soft).square()
+        after = pad(costs / (1 + costs), (hard.shape[1], 0), value=1.0)
         return replace(
             self,
-            basis=torch.cat([hard, soft.vectors], dim=1),
+            basis=torch.cat([hard, soft], dim=1),
             strengths=after[0],
             pair_strengths=None if self.outputs is None else after[1:],
         )

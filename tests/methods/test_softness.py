@@ -11,7 +11,7 @@ from avalanche_sd.engine.method import Position
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.methods import METHODS
 from tests.support.algebra import decaying_rows, removed_by, seeds
-from tests.support.training import through_a_file
+from tests.support.training import step_for, through_a_file
 
 SIZE = 12
 
@@ -51,6 +51,21 @@ def test_a_real_step_is_the_free_one_times_that_operator(kind, device):
         projector.step(optimizer, model(x).square().sum())
         steps.append(model.weight.detach() - before)
     torch.testing.assert_close(steps[0], steps[1] @ kept_by_ridge(tasks, 0.05))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"softness": 1e-6}, {"threshold": 1.0, "decoupling": SpaceDecoupling(plasticity_epsilon=1)}],
+    ids=["soft", "sd"],
+)
+def test_freezing_the_bias_does_not_weaken_soft_strengths(settings):
+    layer, old, free = nn.Linear(SIZE, 5), torch.randn(3, SIZE), torch.randn(5, SIZE)
+    projector = Projector(layer, **settings)
+    projector.remember([old])
+    layer.bias.requires_grad_(False)
+    step = step_for(projector, {"weight": free})["weight"]
+    assert (old @ step.T).norm() < 1e-3 * (old @ free.T).norm()
+    assert step.norm() > free.norm() / 2
 
 
 def trained(method="gpm", **settings):
