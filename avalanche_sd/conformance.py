@@ -30,14 +30,15 @@ _Batch = tuple[Tensor, Tensor]
 def check_method(method: MethodChoice = "gpm", extensions: Sequence[ExtensionChoice] = ()) -> None:
     """Train a small multi-head network with this method, and raise if it breaks a promise.
 
-    Each check runs with and without Space Decoupling, on the CPU. Together they take seconds. They
-    show that the method works with the library, and not that it learns well.
+    Each check runs on the CPU, and again under Space Decoupling unless the method uses output
+    gradients. Together they take seconds. They show that the method works with the library, and
+    not that it learns well.
 
     Raises:
         AssertionError: A check failed. The message says which, and what usually causes that.
     """
     base, extras = make_method(method), make_extensions(extensions)
-    for decoupling in (None, SpaceDecoupling()):
+    for decoupling in [None] if base.uses_output_gradients else [None, SpaceDecoupling()]:
 
         def build(model: nn.Module, decoupling: SpaceDecoupling | None = decoupling) -> Projector:
             # As when a run resumes, each object is rebuilt from nothing but its stored settings.
@@ -57,17 +58,29 @@ def check_method(method: MethodChoice = "gpm", extensions: Sequence[ExtensionCho
 
 
 def _check_formulas(method: Method, decoupling: SpaceDecoupling | None) -> None:
-    """Check ``remember`` and ``constrain`` on thin, dense and zero covariances."""
+    """Check ``remember`` and ``constrain`` on thin, dense and zero covariances.
+
+    The output gradients, for a method that uses them, are unknown at first and then grow longer.
+    """
     torch.default_generator.manual_seed(0)
     rule = decouple(method, decoupling)
     memory, scales = rule.empty(12), 0.6 ** torch.arange(12, dtype=torch.float64)
     for task, rows in enumerate([5, 14, 0]):
         inputs = torch.randn(rows, 12).double() * scales if rows else torch.zeros(3, 12).double()
         covariance, at = Covariance.of(inputs.roll(6 * task, 1)), Position("hidden", task, _TASKS)
-        before: Any = copy.deepcopy([memory, covariance.matrix])
-        grown = rule.remember(memory, covariance, at)
+        given = [memory, covariance.matrix]
+        if rule.uses_output_gradients and task:
+            gradients = Covariance.of(torch.randn(6, 3 + 2 * task).double())
+            given, at = [*given, gradients.matrix], at._replace(output_gradients=gradients)
+        before: Any = copy.deepcopy(given)
+        try:
+            grown = rule.remember(memory, covariance, at)
+        except (AttributeError, RuntimeError) as error:
+            if rule.uses_output_gradients:
+                error.add_note("at.output_gradients may be None, and may grow with a head.")
+            raise
         _require(
-            _equal([memory, covariance.matrix], before),
+            _equal(given, before),
             "remember edits its arguments. Return new tensors and dicts instead.",
         )
         _require(
@@ -79,9 +92,14 @@ def _check_formulas(method: Method, decoupling: SpaceDecoupling | None) -> None:
         constraint = rule.constrain(memory)
         _require(_equal(memory, before), "constrain edits the memory. Work on a copy.")
         _require(
-            bool((constraint.strengths > 0).any()),
+            bool(constraint.strengths.any() or constraint.pairs.any()),
             "the constraint protects no direction. Check remember's basis and the strengths.",
         )
+        if at.output_gradients is not None and constraint.outputs is not None:
+            _require(
+                len(constraint.outputs) == at.output_gradients.size,
+                "the constraint's outputs should have one row for each of the layer's outputs.",
+            )
         if not task:
             strongest = covariance.spectrum().vectors[:, 0]
         _require(

@@ -100,7 +100,7 @@ def _hooks_page() -> Iterator[str]:
     yield "# Hooks"
     yield "[Your own method](new-method.md) has examples. Import these from `avalanche_sd.methods`."
     yield "## What a method overrides"
-    yield _members(Method, [*Method.overridable, "epsilons"])
+    yield _members(Method, [*Method.overridable, "epsilons", "uses_output_gradients"])
     yield "### Covariance"
     yield _summary(Covariance)
     yield _members(
@@ -114,6 +114,7 @@ def _hooks_page() -> Iterator[str]:
             "energies",
             "outside",
             "normalised",
+            "resized",
         ],
     )
     yield "### Position"
@@ -121,7 +122,7 @@ def _hooks_page() -> Iterator[str]:
     yield _members(Position, Position._fields)
     yield "### Constraint"
     yield _summary(Constraint)
-    yield _members(Constraint, ["basis", "strengths", "gain"])
+    yield _members(Constraint, ["basis", "strengths", "gain", "outputs", "pair_strengths"])
     yield "## What an extension overrides"
     yield "A task meets the hooks in this order."
     yield _members(Extension, [*Extension.overridable, "resumes_within_a_task"])

@@ -52,8 +52,8 @@ def checked_constraint(rule: Rule, memory: Memory) -> Constraint:
         )
     if constraint.outputs is not None and not rule.uses_output_gradients:
         raise InputError(
-            f"{type(rule).__name__}.constrain returned a two-sided Constraint. Give the class a "
-            "property uses_output_gradients that is true."
+            f"{type(rule).__name__}.constrain returned a two-sided Constraint. Set "
+            "uses_output_gradients = True in the class."
         )
     return constraint
 

@@ -43,11 +43,8 @@ class Rule(Settings):
 
     #: The entries that a memory may have besides those of the empty one.
     optional_entries: ClassVar[frozenset[str]] = frozenset()
-
-    @property
-    def uses_output_gradients(self) -> bool:
-        """Whether ``remember`` gets ``at.output_gradients``, and constraints may be two-sided."""
-        return False
+    #: Whether ``remember`` gets ``at.output_gradients``, and constraints may be two-sided.
+    uses_output_gradients: ClassVar[bool] = False
 
     def check(self, layers: Sequence[str]) -> None:
         """Raise ``InputError`` if the settings do not fit a model with these layer names."""

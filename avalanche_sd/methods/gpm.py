@@ -41,7 +41,7 @@ class GPMMethod(Method):
         return self
 
     @property
-    def uses_output_gradients(self) -> bool:
+    def uses_output_gradients(self) -> bool:  # type: ignore[override]
         return self.two_sided
 
     def empty(self, size: int) -> Memory:

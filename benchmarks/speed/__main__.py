@@ -18,6 +18,7 @@ from benchmarks.speed.timing import Clock, Table
 VARIANTS = [str(Variant(name, sd)) for name in METHODS if name != "inflora" for sd in (False, True)]
 TABLES: dict[str, Callable[[Clock, argparse.Namespace], Table]] = {
     "step": lambda clock, given: steps.step(clock, given.networks, given.methods or VARIANTS),
+    "soft": lambda clock, given: steps.soft(clock, given.methods or steps.SOFT),
     "precision": lambda clock, given: steps.precision(
         clock, given.networks, given.methods or ["gpm-sd", "trgp-sd"]
     ),

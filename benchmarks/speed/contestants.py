@@ -26,8 +26,14 @@ class Contest:
     """All contestants get the same network, weights, optimizer and images."""
 
     def __init__(
-        self, case: Case, method: str, device: torch.device, dtype: torch.dtype = torch.float32
+        self,
+        case: Case,
+        method: str,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        **settings: Any,
     ) -> None:
+        self._settings = settings
         self._case, self._method, self._device, self._dtype = case, method, device, dtype
         self.experience = random_stream(case.shape, case.batch * case.steps, case.tasks)[-1]
 
@@ -36,7 +42,7 @@ class Contest:
 
     def ours(self, evaluator: Any = None) -> SupervisedTemplate:
         name, decoupled = Variant.parse(self._method)
-        options: dict[str, Any] = {}
+        options = dict(self._settings)
         if decoupled:
             # The null-space methods' own ε keep all that has energy.
             epsilon = None if is_null_space(name) else 1 - 1e-6
@@ -50,7 +56,8 @@ class Contest:
             **arguments | {"evaluator": evaluator, "plugins": [*arguments["plugins"], plugin]}
         )
         strategy.projector, plugin.projector.model = plugin.projector, strategy.model
-        plugin.projector.load_state_dict(last_task_state(strategy.model, self._case, self._method))
+        state = last_task_state(strategy.model, self._case, self._method, **self._settings)
+        plugin.projector.load_state_dict(state)
         return strategy
 
     def textbook(self, projector: Projector) -> SupervisedTemplate:

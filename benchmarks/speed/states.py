@@ -10,6 +10,7 @@ from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.methods import METHODS
 from avalanche_sd.methods.adam_nscl import AdamNSCLMethod
+from avalanche_sd.methods.two_sided import Importance
 from avalanche_sd.models.heads import head_prefixes
 from avalanche_sd.utils.module_tree import names_by_id, tensors_of
 from avalanche_sd.utils.variant import Variant
@@ -24,7 +25,7 @@ def is_null_space(method: str) -> bool:
     return issubclass(METHODS[Variant.parse(method).name], AdamNSCLMethod)
 
 
-def last_task_state(model: nn.Module, case: Case, method: str) -> dict[str, Any]:
+def last_task_state(model: nn.Module, case: Case, method: str, **settings: Any) -> dict[str, Any]:
     last, heads, names = case.tasks - 1, head_prefixes(model), names_by_id(model)
     layers, offsets, projected = {}, {}, set()
     for name, layer in find_layers(model).items():
@@ -32,7 +33,7 @@ def last_task_state(model: nn.Module, case: Case, method: str) -> dict[str, Any]
         if name in [f"{prefix}{last}" for prefix in heads]:
             continue
         sizes = _HEAD if name.startswith(heads) else case.sizing(method, name, layer.size)
-        layers[name] = [_memory(method, layer, sizes)] * layer.groups
+        layers[name] = [_memory(method, layer, sizes, settings)] * layer.groups
         offsets[name] = {
             old: torch.zeros(layer.groups, rank, rank) for old, rank in enumerate(sizes.trusted)
         }
@@ -53,9 +54,14 @@ def last_task_state(model: nn.Module, case: Case, method: str) -> dict[str, Any]
     }
 
 
-def _memory(method: str, layer: Layer, sizes: Sizes) -> dict[str, Any]:
+def _memory(method: str, layer: Layer, sizes: Sizes, settings: dict[str, Any]) -> dict[str, Any]:
     basis = _cosines(layer.size, sizes.historic)
-    memory = METHODS[Variant.parse(method).name]().empty(layer.size) | {"basis": basis}
+    memory = METHODS[Variant.parse(method).name](**settings).empty(layer.size) | {"basis": basis}
+    if "ranking" in memory:  # with 1000 examples a task, soft strengths cover every direction
+        memory["ranking"] = Covariance.of(_falling(_cosines(layer.size, layer.size).T)).matrix
+    if "outputs" in memory:
+        gradients = Covariance.of(_falling(_cosines(layer.outputs, layer.outputs).T))
+        memory["outputs"] = Importance.empty().plus(gradients)._asdict()
     if "importance" in memory:
         memory["importance"] = torch.linspace(1, 0.1, sizes.historic)
     if "columns" in memory:  # drawn apart, they overlap less than real ones, which costs more
@@ -71,6 +77,11 @@ def _memory(method: str, layer: Layer, sizes: Sizes) -> dict[str, Any]:
         memory["ranking"] = Covariance.of(rows).matrix
         memory["stability"] = basis[:, : sizes.stability]
     return memory
+
+
+def _falling(rows: Tensor) -> Tensor:
+    """Scale the rows so that their energies fall as those of real activations do."""
+    return rows / torch.arange(1, len(rows) + 1).sqrt()[:, None]
 
 
 def _cosines(size: int, rank: int) -> Tensor:

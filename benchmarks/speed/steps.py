@@ -1,6 +1,7 @@
 """The time of training steps."""
 
 from collections.abc import Sequence
+from itertools import product
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -10,6 +11,7 @@ from avalanche.training.plugins import EvaluationPlugin
 
 from avalanche_sd.metrics import AccuracyMatrix, SubspaceDimensions, TrustRegions
 from avalanche_sd.protocol import TrainingProtocol
+from avalanche_sd.utils.nested import bytes_in
 from benchmarks.speed.cases import CASES
 from benchmarks.speed.contestants import Contest
 from benchmarks.speed.timing import Clock, Table, operations, spread
@@ -17,6 +19,8 @@ from benchmarks.speed.timing import Clock, Table, operations, spread
 #: Of a task of CIFAR-100.
 STEPS_IN_AN_EPOCH = 75
 PRECISIONS = "float32", "bfloat16"
+#: The methods that are timed with soft strengths.
+SOFT = "gpm", "trgp"
 
 
 def step(clock: Clock, networks: Sequence[str], methods: Sequence[str]) -> Table:
@@ -39,6 +43,24 @@ def step(clock: Clock, networks: Sequence[str], methods: Sequence[str]) -> Table
                 *(spread(times["ours"] / times[other]) for other in ("naive", "bare", "textbook")),
                 f"{operations(turns['ours']) / operations(turns['naive']):.2f}",
             )
+
+
+def soft(clock: Clock, methods: Sequence[str]) -> Table:
+    yield "Method on AlexNet", "Strengths", "Naive, ms", "× Naive", "State, MB"
+    for method, two_sided in product((name for name in methods if name in SOFT), (False, True)):
+        settings = {"softness": 0.003, "two_sided": two_sided}
+        contest = Contest(CASES["alexnet"], method, clock.device, torch.float32, **settings)
+        ours = contest.ours()
+        times = clock.race(
+            {"naive": contest.epoch_of(contest.naive()), "ours": contest.epoch_of(ours)}
+        )
+        yield (
+            method,
+            "two-sided" if two_sided else "input side",
+            f"{1000 * np.median(times['naive']) / CASES['alexnet'].steps:.4g}",
+            spread(times["ours"] / times["naive"]),
+            f"{bytes_in(ours.projector.state_dict()) / 1e6:.0f}",
+        )
 
 
 def precision(clock: Clock, networks: Sequence[str], methods: Sequence[str]) -> Table:

@@ -151,6 +151,24 @@ def test_the_tutorials_method_passes_its_check_and_lets_a_tenth_through(guide):
     assert (before - model.weight)[0].tolist() == pytest.approx([0.1, 1], abs=1e-6)
 
 
+def test_ncl_passes_its_check_and_steps_along_the_natural_gradient(guide):
+    ncl = guide("ncl.py")["NCL"](alpha=0.5, pull=0.1)
+    check_method(ncl)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4, bias=False), torch.nn.Linear(4, 1)).double()
+    old, change, read = torch.randn(9, 3).double(), torch.randn(4, 3).double(), model[1].weight.data
+    projector, optimizer = Projector(model, ncl), torch.optim.SGD(model[0].parameters(), lr=1)
+    projector.remember([old])
+    projector.attach(optimizer)
+    a, g = (len(rows.T) * rows.T @ rows / rows.square().sum() for rows in (old, read))
+    left, right = (0.5 * torch.linalg.inv(each + 0.5 * torch.eye(len(each))) for each in (g, a))
+    start, moved = model[0].weight.detach().clone(), torch.zeros_like(change)
+    for _ in range(2):
+        optimizer.zero_grad()
+        projector.step(optimizer, (model[0].weight * change).sum() + projector.penalty(old, None))
+        moved = moved - left @ (change + 0.1 * g @ moved @ a) @ right
+    torch.testing.assert_close(model[0].weight - start, moved)
+
+
 def write_classes(labels):
     for label, number in product(labels, range(8)):
         Path(f"images/{label}").mkdir(parents=True, exist_ok=True)

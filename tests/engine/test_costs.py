@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from avalanche_sd import GPMSD, AdNS, Projector, SpaceDecoupling
+from avalanche_sd import GPM, GPMSD, AdNS, Projector, SpaceDecoupling
 from avalanche_sd.engine.batches.tagged import BatchTag, TaggedBatch, copy_to, tasks_in
 from avalanche_sd.engine.enforcement import buckets, drift
 from avalanche_sd.errors import ProjectionWarning
@@ -40,11 +40,15 @@ from tests.support.training import (
 
 @pytest.mark.filterwarnings("ignore:These layers are full")
 @pytest.mark.parametrize("loader", [[TensorBatches()], []], ids=["tensors", "avalanche"])
-@pytest.mark.parametrize("method", ["naive", *METHODS])
+@pytest.mark.parametrize("method", ["naive", *METHODS, "two-sided"])
 def test_no_step_waits_for_the_device(method, loader, monkeypatch):
     monkeypatch.setattr(drift, "STEPS_BETWEEN_CHECKS", 3)
-    kind = Naive if method == "naive" else strategy_named(method)
-    options = {"trgp": {"trust": 0.0}, "adns": {"head_epochs": 0}}.get(method, {})
+    kind = {"naive": Naive, "two-sided": GPM}.get(method) or strategy_named(method)
+    options = {
+        "trgp": {"trust": 0.0},
+        "adns": {"head_epochs": 0},
+        "two-sided": {"softness": 0.01, "two_sided": True},
+    }.get(method, {})
     stream = random_stream((1, 4, 4), 10, tasks=2)
     with FakeDevice() as device:
         counter, model = WaitCounter(device), MLP(16, 5, hidden=(20,)).to(FAKE)

@@ -15,6 +15,7 @@ SETTINGS = {
     "gpm": {},
     "gpm-sd": {"decoupling": SpaceDecoupling()},
     "soft": {"softness": 1e-4},
+    "two-sided": {"softness": 1e-4, "two_sided": True},
     "sgp": {"method": "sgp"},
     "sgp-sd": {"method": "sgp", "decoupling": SpaceDecoupling()},
     "adam-nscl-sd": {"method": "adam-nscl", "decoupling": SpaceDecoupling()},

@@ -42,7 +42,7 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(2)]
 
 
-@pytest.mark.parametrize("method", [*two_ranks.SETTINGS, "penalised", "extended"])
+@pytest.mark.parametrize("method", [*two_ranks.SETTINGS, "penalised", "extended", "two-sided"])
 def test_all_ranks_end_with_the_very_same_weights_and_state(method, ranks):
     first, second = (rank[method] for rank in ranks)
     for part in ("weights", "bases"):
@@ -54,6 +54,10 @@ def test_all_ranks_end_with_the_very_same_weights_and_state(method, ranks):
         own, theirs = (each["state"]["WeightMerging"] for each in (first, second))
         torch.testing.assert_close(own["precision"], theirs["precision"], atol=0, rtol=0)
         assert 0 < own["coefficients"][-1] == theirs["coefficients"][-1] < 1
+
+
+def test_the_output_gradients_are_those_of_all_ranks(ranks):
+    torch.testing.assert_close(ranks[0]["gradients"], two_ranks.output_gradients())
 
 
 @pytest.mark.parametrize("method", two_ranks.SETTINGS)

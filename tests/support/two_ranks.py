@@ -82,6 +82,17 @@ def with_running_statistics():
     return relative_change(predict(plain, old[0]), before)
 
 
+def output_gradients():
+    """With one output, the random signs do not matter. The second rank has all but one example."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 1)).double()
+    inputs = torch.randn(9, 5).double()
+    projector = Projector(wrapped(model), softness=0.01, two_sided=True, samples=None)
+    projector.remember([inputs.split([1, 8])[place()[0]] if dist.is_initialized() else inputs])
+    outputs = projector.state_dict()["layers"]["0"][0]["outputs"]
+    return outputs["leading"].T @ outputs["leading"] + outputs["even"] * torch.eye(6)
+
+
 def sample_size():
     torch.manual_seed(place()[0])
     projector = Projector(nn.Linear(24, 2), threshold=1.0, samples=7)
@@ -113,6 +124,8 @@ if __name__ == "__main__":
     results = {method: learn_three_tasks(method) for method in SETTINGS}
     results["penalised"] = learn_three_tasks("adam-nscl", norm_penalty=1.0)
     results["extended"] = learn_three_tasks("trgp", extensions=["flat-minima", "weight-merging"])
+    results["two-sided"] = learn_three_tasks("trgp", softness=0.01, two_sided=True)
+    results["gradients"] = output_gradients()
     results |= {"moved": with_running_statistics(), "sample": sample_size(), "errors": refusals()}
     torch.save(results, Path(sys.argv[1], f"{dist.get_rank()}.pt"))
     dist.destroy_process_group()
