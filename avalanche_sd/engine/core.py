@@ -30,7 +30,7 @@ from avalanche_sd.engine.state import State
 from avalanche_sd.engine.step_guard import StepGuard
 from avalanche_sd.errors import InputError, NumericalError, ProjectionWarning
 from avalanche_sd.utils.distributed import Peers
-from avalanche_sd.utils.module_tree import unwrapped
+from avalanche_sd.utils.module_tree import modules_of, unwrapped
 from avalanche_sd.utils.nested import map_tensors
 
 Batches = Iterable[Any] | Indexed
@@ -229,6 +229,7 @@ class Core:
                     stream_length=stream_length,
                     output_watchers=list(filter(None, watchers)),
                     added={*extensions.added.names(self.model), *protection.exempted()},
+                    readouts=[modules_of(self.model)[name] for name in protection.exemptions],
                 )
             with extensions.as_task(label):
                 stored = extensions.remember(label, runner, data)

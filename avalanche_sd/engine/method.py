@@ -20,7 +20,7 @@ Memory = dict[str, Any]
 
 
 class Position(NamedTuple):
-    """Which layer is being remembered, where in the stream of tasks, and what its outputs do."""
+    """Which layer is being remembered, where in the stream of tasks, and its output gradients."""
 
     #: The name of the layer's module.
     layer: str
@@ -29,9 +29,9 @@ class Position(NamedTuple):
     #: The total number of tasks, if that is known.
     tasks: int | None = None
     #: If the method ``uses_output_gradients``, the covariance ``G`` of the gradients at the layer's
-    #: output. A change ``c`` of that output moves the model's outputs by about ``cᵀ G c``, in
-    #: squared norm and summed over the examples. It is ``None`` where that is not known: for a
-    #: layer that no gradient reaches, and for the ``A`` of a LoRA adapter.
+    #: output. If ``c`` is added to that output, the squares of the changes in the model's outputs
+    #: sum to about ``cᵀ G c`` over the examples. It is ``None`` where that is not known: for a
+    #: layer that no gradient reaches, and for the down-projection of a LoRA adapter.
     output_gradients: Covariance | None = None
 
 

@@ -146,6 +146,8 @@ class Overview:
 
     @staticmethod
     def _bytes(kept: object, constraints: Sequence[Constraint]) -> int:
-        tensors = tensors_in([kept, [constraint.basis for constraint in constraints]])
+        tensors = tensors_in(
+            [kept, [(each.basis, each.outputs, each.pair_strengths) for each in constraints]]
+        )
         storages = (tensor.untyped_storage() for tensor in tensors)
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

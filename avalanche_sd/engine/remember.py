@@ -34,6 +34,7 @@ def remembered(
     stream_length: int | None,
     output_watchers: Sequence[Callable[[Any], None]],
     added: Collection[str],
+    readouts: Sequence[nn.Module],
 ) -> State:
     """Return ``state`` with one more task in its memories. The model is not changed.
 
@@ -41,6 +42,7 @@ def remembered(
         rule: The method itself, or a wrapper around it.
         output_watchers: Each is called with each output, which then has its autograd graph.
         added: The names of the parameters that extensions have added, which are not protected.
+        readouts: The modules that are fitted anew after each task, so that their inputs must stay.
     """
     model, peers = runner.model, Peers(runner.model)
 
@@ -53,7 +55,7 @@ def remembered(
         # What the outputs of an adapter's A mean depends on its B, which may be reset or replaced.
         unsteady = {down.name for down, _ in adapters_in(find_layers(model))}
         steady = (layer for layer in layers if layer.name not in unsteady)
-        gradients = OutputGradients(runner, steady, batches.noise())
+        gradients = OutputGradients(runner, steady, batches.noise(), readouts)
     peers.share_buffers(model)
     with peers.fail_together():
         captured = capture(

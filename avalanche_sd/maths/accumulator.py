@@ -73,17 +73,18 @@ class SketchAccumulator:
 
     def __init__(self, count: int, random: np.random.Generator) -> None:
         self._count, self._random = count, random
-        self._sums: Tensor | float = 0.0
+        self._sums: Tensor | None = None
 
     def add(self, rows: Tensor) -> None:
         """Add ``rows``, of shape ``[groups, n, d]``."""
         bits = self._random.integers(2, size=(self._count, rows.shape[1]), dtype=np.int8)
         rows = _with_float64(rows).double()
-        self._sums = self._sums + (2 * torch.from_numpy(bits).to(rows) - 1) @ rows
+        signs = (2 * torch.from_numpy(bits).to(rows) - 1).expand(len(rows), -1, -1)
+        self._sums = signs @ rows if self._sums is None else self._sums.baddbmm_(signs, rows)
 
     def result(self) -> list[Covariance]:
         """Return each group's covariance, on the CPU."""
-        sums = to_cpu_float64(torch.as_tensor(self._sums))
+        sums = () if self._sums is None else to_cpu_float64(self._sums)
         return [Covariance.of(rows / self._count**0.5) for rows in sums]
 
 

@@ -65,7 +65,10 @@ class Covariance:
 
     def normalised(self, trace: float = 1.0) -> "Covariance":
         """Return the covariance scaled to this trace. A zero covariance stays zero."""
-        divisor = self.trace() / trace or 1.0
+        return self.divided(self.trace() / trace or 1.0)
+
+    def divided(self, divisor: float) -> "Covariance":
+        """Return ``C / divisor``."""
         matrix = self.matrix / (divisor**0.5 if self.is_thin else divisor)
         if self.matrix in _eigenvalues:
             _eigenvalues[matrix] = _eigenvalues[self.matrix] / divisor
@@ -74,7 +77,7 @@ class Covariance:
     def resized(self, size: int) -> "Covariance":
         """Return the covariance of the same vectors, cut or padded with zeros to this length.
 
-        Use it before adding to stored output gradients, since a head may have grown.
+        A head may grow, so bring stored output gradients to the size of new ones before adding.
         """
         more = size - self.size
         if self.is_thin or not self.size:

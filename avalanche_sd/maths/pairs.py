@@ -12,9 +12,9 @@ from avalanche_sd.maths.linalg import upload
 class PairTerm:
     """Computes ``V [(Vᵀ D U) ⊙ S] Uᵀ``, which is added to an update ``D`` after its ``Operator``.
 
-    ``V`` holds a constraint's ``outputs`` and ``U`` its basis. ``S`` is the gain times the amount
-    by which ``pair_strengths`` falls short of ``strengths``. The term is returned as two factors,
-    ``V`` and the rest. While ``V`` has few columns, no product is one of two large matrices.
+    ``V`` holds a constraint's ``outputs`` and ``U`` its basis. ``S`` is
+    ``gain * (strengths - pair_strengths)``. The term is returned as two factors, ``V`` and the
+    rest. ``V`` has few columns, so two large matrices are never multiplied with each other.
 
     Args:
         constraints: One for each group. Those that are not two-sided contribute zeros.

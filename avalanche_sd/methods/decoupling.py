@@ -84,7 +84,7 @@ class Decoupled(Rule):
     def _check_base(self) -> Self:
         if self.base.uses_output_gradients:
             raise InputError(
-                "Space Decoupling divides the input directions alone, so it cannot be combined "
+                "Space Decoupling splits only the input space, so it cannot be combined "
                 "with two-sided strengths. Turn one of the two off."
             )
         for part, epsilon in zip(("stability", "plasticity"), self.epsilons, strict=True):

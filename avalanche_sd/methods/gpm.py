@@ -30,7 +30,8 @@ class GPMMethod(Method):
     share of a task's energy, summed over the tasks."""
     two_sided: bool = False
     """Whether soft strengths also depend on the output direction: λ is multiplied by how much that
-    direction matters to the old tasks' outputs, which is 1 on average. It needs a ``softness``."""
+    direction matters to the old tasks' outputs, from 0.1 upwards and 1 on average. It needs a
+    ``softness``."""
 
     @model_validator(mode="after")
     def _check_two_sided(self) -> Self:

@@ -1,19 +1,25 @@
 """A method that asks gets ``Σ JᵀJ`` for each layer's output, whatever kind of layer it is."""
 
+from dataclasses import make_dataclass
+
 import pytest
 import torch
 from torch import nn
 from torch.autograd.functional import jacobian
+from torch.utils.checkpoint import checkpoint
 
 from avalanche_sd import InputError, NumericalError, Projector
 from avalanche_sd.engine.capture import output_gradients
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.methods import GPMMethod, Method
 from avalanche_sd.utils.nested import map_tensors
-from tests.support.training import relative_change, small_mlp, traces
-from tests.support.zoo import ZOO, Einsum, Lambda, llama, run
+from tests.support.training import relative_change, small_mlp, traces, weights
+from tests.support.zoo import ZOO, Einsum, Lambda, bert, llama, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*will not learn")
+
+
+Output = make_dataclass("Output", ["values", "classes"])
 
 
 def seen_in(model, batches, **calls):
@@ -106,9 +112,10 @@ def test_a_convolution_gives_a_row_for_each_position():
     [
         lambda y: y,
         lambda y: y.split([1, 2], 1),
+        lambda y: {"logits": None, "first": y[:, :2], "rest": Output(y[:, 2:], y.argmax(1))},
         lambda y: {"a": y[:, :2], "b": y[:, 2:], "loss": 9 * y},
     ],
-    ids=["tensor", "tuple", "dict"],
+    ids=["tensor", "tuple", "dataclass", "dict"],
 )
 def test_every_output_counts_alike_even_where_a_softmax_would_be_saturated(pack):
     layers = nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 3))
@@ -134,6 +141,25 @@ def test_a_layer_that_is_too_wide_keeps_the_leading_directions_in_a_thin_form(mo
     assert 0 < relative_change(sketched, exact) < 0.2
 
 
+def test_few_examples_run_again_so_that_chance_does_not_rank_the_outputs():
+    (seen,) = seen_in(nn.Linear(3, 50), [torch.randn(40, 3)])[""]
+    assert relative_change(seen, 40 * torch.eye(50).double()) < 0.25  # one pass gives 1.1
+
+
+def test_activation_checkpointing_changes_nothing():
+    block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).double()
+    inputs = torch.randn(300, 4, 8).double()
+    calls = block, lambda x: checkpoint(block, x, use_reentrant=False)
+    torch.testing.assert_close(*(seen_in(block, [inputs], forward=call) for call in calls))
+
+
+def test_class_logits_are_not_taken_for_tokens():
+    model, tokens = bert(num_labels=6), torch.randint(3, 50, (2, 6))
+    mask = torch.tensor([[1] * 6, [1] * 3 + [0] * 3])
+    (seen,) = seen_in(model, [{"input_ids": tokens, "attention_mask": mask}])["classifier"]
+    assert seen.diagonal().tolist() == pytest.approx([2] * 6)
+
+
 def test_padding_does_not_count():
     model, tokens = llama().double(), torch.randint(3, 50, (2, 6))
     mask = torch.tensor([[1] * 6, [1] * 3 + [0] * 3])
@@ -142,16 +168,18 @@ def test_padding_does_not_count():
 
 
 @pytest.mark.parametrize("name", ZOO)
-def test_each_projected_layer_of_any_model_gets_them_and_nothing_stays(name, device):
+def test_each_projected_layer_of_any_model_gets_them_and_nothing_stays(name, device, monkeypatch):
+    monkeypatch.setattr(output_gradients, "MOST_PASSES", 2)
     model = ZOO[name].build().to(device)
     run(model, inputs := map_tensors(lambda x: x.to(device), ZOO[name].inputs()))
-    before, layers = traces(model), find_layers(model)
+    before, values, layers = traces(model), weights(model), find_layers(model)
     for layer, groups in seen_in(model, [inputs]).items():
         if "lora_A" in layer:
             assert groups == [None]
         else:
             assert [len(each) for each in groups] == [layers[layer].outputs] * layers[layer].groups
     assert traces(model) == before
+    torch.testing.assert_close(weights(model), values, atol=0, rtol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
 
 

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from avalanche.benchmarks import nc_benchmark
 from avalanche.models import IncrementalClassifier
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,6 +21,7 @@ from avalanche_sd import (
     SpaceDecoupling,
     check_method,
 )
+from avalanche_sd.engine.capture import output_gradients
 from avalanche_sd.engine.layers import find_layers
 from avalanche_sd.methods import (
     METHODS,
@@ -30,7 +32,7 @@ from avalanche_sd.methods import (
     Position,
     two_sided,
 )
-from avalanche_sd.streams import permuted_digits
+from avalanche_sd.streams import TensorBatches, permuted_digits
 from avalanche_sd.utils.nested import map_tensors
 from tests.support.algebra import decaying_rows, seeds
 from tests.support.combinations import in_pairs
@@ -272,7 +274,8 @@ def test_it_leaves_more_room_than_the_input_side_for_the_same_change_of_old_outp
 
 
 @pytest.mark.parametrize("name", ["transformer", "torchvision resnet", "gpt2", "lora llama"])
-def test_old_outputs_move_less_the_lower_the_softness(name):
+def test_old_outputs_move_less_the_lower_the_softness(name, monkeypatch):
+    monkeypatch.setattr(output_gradients, "MOST_PASSES", 4)
     model, old, new = ZOO[name].build(), ZOO[name].inputs(), ZOO[name].inputs()
     rate = 1e-4 if "resnet" in name else 0.01
     (firm, left), (loose, _) = (
@@ -301,12 +304,25 @@ def test_a_strategy_keeps_the_first_task_that_it_would_otherwise_forget(kind):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Flatten(), nn.Linear(256, 32), nn.Tanh(), nn.Linear(32, 10))
         optimizer = torch.optim.SGD(model.parameters(), 0.3)
-        strategy = build(kind, model, optimizer, train_epochs=4, softness=softness, two_sided=True)
+        options = {"softness": softness, "two_sided": True, "plugins": [TensorBatches()]}
+        strategy = build(kind, model, optimizer, train_epochs=4, **options)
         strategy.train(stream.train_stream)
         x, y, _ = next(iter(torch.utils.data.DataLoader(stream.test_stream[0].dataset, 1000)))
         with strategy.projector.task(0):
             accuracies.append(float((predict(model, x).argmax(1) == y).float().mean()))
     assert accuracies[0] > max(0.85, accuracies[1] + 0.05)
+
+
+def test_a_class_incremental_strategy_keeps_all_features_and_not_only_those_that_its_head_reads():
+    """The first head has two classes, but the classifier reads all eight features."""
+    data = torch.utils.data.TensorDataset(torch.randn(400, 5), labels := torch.arange(400) % 4)
+    data.targets = labels.tolist()
+    stream = nc_benchmark(data, data, 2, task_labels=False, shuffle=False).train_stream
+    model = nn.Sequential(nn.Linear(5, 8), IncrementalClassifier(8))
+    strategy = build(GPM, model, **ON)
+    strategy.train(stream[0])
+    (memory,) = strategy.projector.state_dict()["layers"]["0"]
+    assert memory["outputs"]["even"] > 0.7
 
 
 def test_a_head_may_grow():

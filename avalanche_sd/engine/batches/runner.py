@@ -1,7 +1,7 @@
 """How a user's batches reach a model, and what is read from its output."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -151,10 +151,19 @@ def logits_of(output: Any) -> Tensor:
 
 
 def predictions_in(output: Any) -> list[Tensor]:
-    """Return the output's ``logits`` if it has them, or else all its tensors."""
+    """Return the output's ``logits`` if it has them, or else all its tensors but by-products."""
+    if is_dataclass(output) and not isinstance(output, Mapping):
+        output = {each.name: getattr(output, each.name) for each in fields(output)}
+    logits = (
+        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    )
+    if logits is not None:
+        return predictions_in(logits)
     if isinstance(output, Mapping):
-        output = output.get("logits", [output[key] for key in output if key not in BY_PRODUCTS])
-    return list(tensors_in(getattr(output, "logits", output)))
+        output = [output[key] for key in output if key not in BY_PRODUCTS]
+    if isinstance(output, list | tuple):
+        return [tensor for item in output for tensor in predictions_in(item)]
+    return list(tensors_in(output))
 
 
 def inputs_of(batch: Any) -> Any:

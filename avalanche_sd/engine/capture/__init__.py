@@ -105,10 +105,10 @@ def capture(
             if gradients is not None:
                 gradients.observe(batch, recorder.mask)
         covariances, names = recorder.covariances(), names_by_id(model)
+        at_outputs = {} if gradients is None else gradients.covariances()
         ran = [layer for layer in layers if layer.name in covariances]
         seen = {*observer.others, *added, *(names[id(p)] for each in ran for p in each.parameters)}
         hidden = used_out_of_sight(runner, batch, observer.called, seen)
-    at_outputs = {} if gradients is None else gradients.covariances()
     return Captured(covariances, observer.others | switched | hidden, observer.callers, at_outputs)
 
 

@@ -6,84 +6,118 @@ layer's. That measures how far a change at the layer moves the outputs, whatever
 it needs neither labels nor a loss.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.overrides import TorchFunctionMode
 
-from avalanche_sd.engine.batches.runner import BatchRunner, has_gradients, predictions_in
+from avalanche_sd.engine.batches.runner import BatchRunner, predictions_in
 from avalanche_sd.engine.capture.padding import real_rows
-from avalanche_sd.engine.layers import Layer, attention
-from avalanche_sd.engine.layers.registered import Registered
-from avalanche_sd.errors import InputError, NumericalError
+from avalanche_sd.engine.capture.taps import Taps
+from avalanche_sd.engine.layers import Layer
+from avalanche_sd.errors import InputError, NumericalError, remedy
 from avalanche_sd.maths.accumulator import CovarianceAccumulator, SketchAccumulator
 from avalanche_sd.maths.covariance import Covariance
 from avalanche_sd.utils.eval_mode import training_branches
+from avalanche_sd.utils.nested import tensors_in
 
 #: For a layer with more outputs than this, such as a language model's head, the gradients are mixed
 #: into ``SKETCH_ROWS`` random combinations. Those keep the covariance's leading directions.
 WIDEST, SKETCH_ROWS = 2048, 512
-_CHUNK_ROWS = 2**14
+#: From fewer rows of output, chance would make some directions look important and others not. Such
+#: data runs again with other signs, but at most ``MOST_PASSES`` times in all.
+FEWEST_ROWS, MOST_PASSES = 1000, 32
+#: Gradients are converted to float64 in chunks of about this many elements.
+_CHUNK = 2**22
 
 
 class OutputGradients:
-    """Sums the covariances over the batches that it is shown. The model must be evaluating."""
+    """Sums the covariances over the batches that it is shown.
+
+    The model must be in evaluation mode for both ``observe`` and ``covariances``.
+
+    Args:
+        readouts: Modules that will be fitted anew, such as a classifier on the features. If there
+            are any, their inputs take the place of the model's outputs.
+    """
 
     def __init__(
-        self, runner: BatchRunner, layers: Iterable[Layer], random: np.random.Generator
+        self,
+        runner: BatchRunner,
+        layers: Iterable[Layer],
+        random: np.random.Generator,
+        readouts: Sequence[nn.Module] = (),
     ) -> None:
         self._runner, self._layers, self._random = runner, list(layers), random
+        self._readouts = readouts
         self._sums: dict[tuple[str, int | None], CovarianceAccumulator | SketchAccumulator] = {}
+        self._rows = 0
+        #: The batches with their masks, for as long as they have too few rows.
+        self._few: list[tuple[Any, Tensor | None]] = []
 
-    @torch.enable_grad()
     def observe(self, batch: Any, mask: Tensor | None) -> None:
         """Add one batch. The outputs at the tokens where ``mask`` is false do not count."""
-        taps = _Taps(self._layers)
-        if not has_gradients(output := taps.run(self._runner, batch)):
-            with training_branches(self._runner.model):  # see `BatchRunner.differentiable`
-                output = taps.run(self._runner, batch)
-        if not (outputs := [each for each in predictions_in(output) if each.requires_grad]):
-            raise InputError(
-                "This method needs the gradients of the model's output, but it has none. Return "
-                "the output without no_grad, detach or inference_mode."
-            )
-        if not taps.edges:
-            return
-        signs = [self._signs(each, mask) for each in outputs]
-        edges = [edge for *_, edge in taps.edges]
-        gradients = torch.autograd.grad(outputs, edges, signs, allow_unused=True)
-        for (layer, group, _), gradient in zip(taps.edges, gradients, strict=True):
-            if gradient is not None and gradient.numel():
-                self._add(layer, group, taps.rows(layer, gradient))
+        self._rows += self._pass(batch, mask)
+        self._few = [*self._few, (batch, mask)] if self._rows < FEWEST_ROWS else []
 
     def covariances(self) -> dict[str, list[Covariance]]:
         """Return one covariance per group, for the layers in which every group got gradients."""
+        passes = min(MOST_PASSES, math.ceil(FEWEST_ROWS / max(1, self._rows)))
+        for batch, mask in self._few * (passes - 1):
+            self._pass(batch, mask)
         result: dict[str, list[Covariance]] = defaultdict(list)
         for name, group in sorted(self._sums, key=lambda key: (key[0], key[1] or 0)):
-            result[name] += self._sums.pop((name, group)).result()
-            if not all(each.matrix.isfinite().all() for each in result[name]):
+            sums = self._sums.pop((name, group)).result()
+            if not all(each.matrix.isfinite().all() for each in sums):
                 raise NumericalError(
                     f"The gradient at layer {name!r} holds NaN or infinity, so nothing was "
                     "remembered. Check the data, or lower the learning rate if training diverged."
                 )
+            result[name] += [each.divided(passes) for each in sums]
         groups = {layer.name: layer.groups for layer in self._layers}
         return {name: own for name, own in result.items() if len(own) == groups[name]}
+
+    @torch.enable_grad()
+    def _pass(self, batch: Any, mask: Tensor | None) -> int:
+        """Run a batch forwards and backwards, and return how many rows of output it has."""
+        taps = Taps(self._layers, self._add)
+        if not (outputs := self._outputs(taps, batch)):
+            with training_branches(self._runner.model):  # see `BatchRunner.differentiable`
+                outputs = self._outputs(taps, batch)
+        if not outputs:
+            raise InputError(
+                "This method needs the gradients of the model's output, but found no tensor there "
+                "that has any. Return tensors, by themselves or in tuples, dicts or dataclasses, "
+                "and without no_grad, detach or inference_mode."
+                + remedy(python=" Or pass a forward= that does.", command="")
+            )
+        taps.backward(outputs, [self._signs(each, mask) for each in outputs])
+        # A sequence has a row for each token. Any other output has one for each example.
+        return outputs[0].shape[: 2 if outputs[0].ndim == 3 else 1].numel()
+
+    def _outputs(self, taps: Taps, batch: Any) -> list[Tensor]:
+        features: list[Tensor] = []
+
+        def note(_: nn.Module, args: Any, kwargs: Any) -> None:
+            features.extend(each.clone() for each in tensors_in([args, kwargs]))
+
+        with ExitStack() as hooks, taps.watching():
+            for module in self._readouts:
+                hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+            output = self._runner.output(batch)
+        features = [each for each in features if each.requires_grad]
+        return features or [each for each in predictions_in(output) if each.requires_grad]
 
     def _signs(self, output: Tensor, mask: Tensor | None) -> Tensor:
         bits = torch.from_numpy(self._random.integers(2, size=output.numel(), dtype=np.int8))
         signs = (2 * bits.to(output.device) - 1).to(output.dtype).view(output.shape)
-        if mask is None:
-            return signs
-        tokens = signs[..., None] if signs.shape == mask.shape else signs
-        real = real_rows(mask, tokens)
-        return signs if real is None else (tokens * real[..., None]).view(output.shape)
+        real = None if mask is None else real_rows(mask, signs)
+        return signs if real is None else signs.mul_(real[..., None])
 
     def _add(self, layer: Layer, group: int | None, rows: Tensor) -> None:
         if (key := (layer.name, group)) not in self._sums:
@@ -91,68 +125,5 @@ class OutputGradients:
             self._sums[key] = (
                 SketchAccumulator(SKETCH_ROWS, self._random) if is_wide else CovarianceAccumulator()
             )
-        for chunk in rows.split(_CHUNK_ROWS, dim=1):
+        for chunk in rows.split(max(1, _CHUNK // rows[:, 0].numel()), dim=1):
             self._sums[key].add(chunk)
-
-
-class _Taps(TorchFunctionMode):
-    """Notes where in the autograd graph the gradient of each use of a layer arrives."""
-
-    def __init__(self, layers: list[Layer]) -> None:
-        super().__init__()
-        self._layers = {id(layer.weight): layer for layer in layers}
-        #: Each use's layer, its group or ``None`` for all, and its place in the graph.
-        self.edges: list[tuple[Layer, int | None, GradientEdge]] = []
-        self._energies: dict[Layer, list[Tensor]] = {}
-
-    def run(self, runner: BatchRunner, batch: Any) -> Any:
-        self.edges, self._energies = [], {}
-        with ExitStack() as hooks, self:
-            for layer in self._layers.values():
-                if isinstance(layer, Registered) and layer.weight.requires_grad:
-                    hook = partial(self._enter, layer)
-                    handle = layer.module.register_forward_pre_hook(hook, with_kwargs=True)
-                    hooks.enter_context(handle)
-            return runner.output(batch)
-
-    def rows(self, layer: Layer, gradient: Tensor) -> Tensor:
-        """Return what arrived at an edge of this layer as rows, ``[groups, n, out]``.
-
-        A registered module hides its product, so its weight's gradient ``δᵀ X`` stands in. Those
-        columns have the covariance of ``δ``, with each row weighted by its input's energy.
-        """
-        if not isinstance(layer, Registered):
-            return layer.output_rows(gradient)
-        energy = torch.cat(self._energies[layer]).mean()
-        return layer.join([gradient]).mT / energy.sqrt().clamp(min=1e-30)
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs, place = kwargs or {}, 2 if func is torch.addmm else 1
-        if func is attention.ATTEND:
-            return self._attend(attention.arguments_of(args, kwargs))
-        weight = args[place] if len(args) > place else kwargs.get("weight")
-        return self._tapped(func(*args, **kwargs), func, weight)
-
-    def _attend(self, arguments: Mapping[str, Any]) -> Any:
-        def tap(output: Tensor, weight: Tensor, group: int | None) -> Tensor:
-            return self._tapped(output, attention.ATTEND, weight, group)
-
-        output, *rest = attention.with_visible_projections(arguments, tap)
-        return tap(output, arguments["out_proj_weight"], None), *rest
-
-    def _tapped(self, output: Any, func: Any, weight: Any, group: int | None = None) -> Any:
-        layer = self._layers.get(id(weight))
-        if layer is None or func not in layer.operators or not torch.is_grad_enabled():
-            return output
-        # The edge of a copy stays in the graph even if the model goes on to write to it in place.
-        output = (output if output.requires_grad else output.detach().requires_grad_()).clone()
-        self.edges.append((layer, group, get_gradient_edge(output)))
-        return output
-
-    def _enter(self, layer: Registered, _: nn.Module, args: Any, kwargs: Any) -> None:
-        if layer not in self._energies:
-            self.edges.append((layer, None, get_gradient_edge(layer.weight)))
-        energies = layer.input_of(args, kwargs).detach().float().square().sum(-1).flatten()
-        self._energies.setdefault(layer, []).append(energies)
