@@ -4,7 +4,8 @@ Such a layer's outputs on old data are meant to move a little. So the attached s
 the first rows of its weight, and whatever else has changed those rows came from outside.
 
 A two-sided constraint lets most of a layer's outputs move freely, and holds only those combinations
-of them on which the model's outputs depend. So there the strongest of those take the rows' place.
+of them on which the model's outputs depend. There the sum of the strongest such combinations
+takes the place of the first rows.
 """
 
 from collections.abc import Mapping, Sequence
@@ -33,17 +34,17 @@ class SoftDrift:
             name: groups[0] for name, groups in constraints.items() if not groups[0].is_hard
         }
         self._layers = {name: layers[name] for name in self._constraints}
-        #: For each watched row its strengths, and under a two-sided constraint its direction.
+        #: The strengths of what is watched, and under a two-sided constraint its output direction.
         self._strengths, self._directions = {}, {}
         for name, each in self._constraints.items():
-            self._strengths[name] = each.strengths[None]
+            self._strengths[name] = each.strengths
             if each.outputs is not None and len(each.pairs):
                 strongest = each.pairs.sum(1).argsort(descending=True, stable=True)[:ROWS]
-                self._strengths[name] = each.pairs[strongest]
-                self._directions[name] = each.outputs[: layers[name].outputs, strongest].T
+                self._strengths[name] = each.pairs[strongest].mean(0)
+                self._directions[name] = each.outputs[: layers[name].outputs, strongest].sum(1)
         #: How many rows of each layer are read.
         self._counts = {
-            name: self._directions[name].shape[1]
+            name: len(self._directions[name])
             if name in self._directions
             else min(ROWS, layer.outputs)
             for name, layer in self._layers.items()
@@ -104,18 +105,18 @@ class SoftDrift:
         weights = self._strengths[name] / (1.01 - self._strengths[name])
         moved = [float((each @ constraint.basis * weights).norm()) for each in (trained, outside)]
         self._reach[name] = max(self._reach[name], moved[0])
-        scale = float(start.norm() * weights.norm()) / (len(weights) * start.shape[1]) ** 0.5
+        scale = float(start.norm() * weights.norm()) / start.shape[1] ** 0.5
         return moved[1] > ROLLBACK_FACTOR * self._reach[name] + tolerance * scale
 
     def _rows(self, name: str) -> list[Tensor]:
-        """Return views of the first rows, or else their combinations as they are now."""
+        """Return views of the first rows, or else their combination as it is now."""
         rows = _first_rows(self._layers[name], self._counts[name])
-        if (directions := self._directions.get(name)) is None:
+        if (direction := self._directions.get(name)) is None:
             return rows
         weight = rows[0]
-        self._directions[name] = directions = upload(directions.to(weight.dtype), weight.device)
+        self._directions[name] = direction = upload(direction.to(weight.dtype), weight.device)
         with exact_products(weight.device):
-            return [directions @ each.reshape(len(each), -1) for each in rows]
+            return [(each.reshape(len(each), -1).T @ direction)[None] for each in rows]
 
     def _flat_lists(self) -> tuple[list[Tensor], list[Tensor]]:
         addresses = [
