@@ -22,6 +22,9 @@ from avalanche_sd.methods.registry import EXTENSIONS, make_method
 from avalanche_sd.utils.settings import Problem, SettingsError
 
 _SECTIONS = ("benchmark", "model", "method")
+#: The settings that users' classes inherit and that stored configs may lack, each with the value
+#: that those configs mean. Completing a stored config would take an import, so new ones omit them.
+_IMPLIED = {"two_sided": False}
 
 
 def resolve_config(document: dict[str, Any]) -> Config:
@@ -108,7 +111,13 @@ def _completed(
             " Use numbers, text, lists and dicts."
         ) from error
     code = _digest(".".join(key[:2]), section["name"], section.get("code"))
-    return section | settings | {"code": code}
+    implied = [
+        name
+        for name, value in _IMPLIED.items()
+        if name in settings and settings[name] == value == kind.model_fields[name].default
+    ]
+    completed = section | settings | {"code": code}
+    return {name: value for name, value in completed.items() if name not in implied}
 
 
 def _with_digest(key: str, section: Any) -> Any:

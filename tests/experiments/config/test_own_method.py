@@ -12,7 +12,7 @@ from avalanche_sd import InputError, load_run
 from avalanche_sd.cli import main
 from avalanche_sd.experiments.comparing.plan import Request, plan
 from avalanche_sd.experiments.config import documents, imports
-from avalanche_sd.experiments.config.user_methods import resolve_config
+from avalanche_sd.experiments.config.user_methods import build_method, resolve_config
 from avalanche_sd.streams import permuted_digits
 from tests.support.own_parts import edit, forget_modules_in
 from tests.support.runs import QUICK, SMALL, assert_same_run, interrupt, results_in
@@ -105,6 +105,35 @@ def test_an_empty_subclass_gives_exactly_its_parents_results(name, twin, sd):
         torch.testing.assert_close(*(c["projector"][key] for c in (first, second)), atol=0, rtol=0)
     if name == "trgp":
         assert second["projector"]["scalings"][2]["fc2"][0].abs().max() > 1e-3
+
+
+GPMS_KEYS = "threshold threshold_step softness"
+NULL_SPACE_KEYS = "ratio floor frobenius_gain norm_penalty average_batches"
+ADNS_KEYS = "last_ratio tasks shared_rank distillation temperature head_epochs head_lr store_logits"
+#: What the release c9dc75d stored for a subclass, beside the keys that every method has.
+RELEASED_KEYS = {
+    "GPM": GPMS_KEYS,
+    "SGP": f"{GPMS_KEYS} alpha",
+    "TRGP": f"{GPMS_KEYS} trust trusted_tasks",
+    "InfLoRA": f"{GPMS_KEYS} rising adapter_rank adapt adapt_query",
+    "AdamNSCL": NULL_SPACE_KEYS,
+    "AdNS": f"{NULL_SPACE_KEYS} {ADNS_KEYS}",
+}
+
+
+@pytest.mark.parametrize("parent", RELEASED_KEYS)
+def test_a_subclass_has_the_config_that_a_released_run_folder_holds(parent):
+    """Any further key would make its stored runs count as another experiment."""
+    Path("mine.py").write_text(f"{OTHERS}\nclass Mine({parent}Method): pass")
+    settings = config_of("digits/naive", "method.name=mine.py:Mine").method.own_settings()
+    assert set(settings) == {*f"samples include exclude hold_norms {RELEASED_KEYS[parent]}".split()}
+
+
+def test_a_newer_setting_reaches_a_subclass_whatever_its_default():
+    Path("mine.py").write_text(f"{OTHERS}\nclass Mine(GPMMethod): two_sided: bool = True")
+    for name, value in (("GPM", True), ("Mine", False)):
+        overrides = f"method.name=mine.py:{name}", "method.softness=1", f"method.two_sided={value}"
+        assert build_method(config_of("digits/gpm", *overrides).method).two_sided is value
 
 
 def test_its_field_is_a_key_that_acts():
