@@ -58,7 +58,8 @@ def _memory(method: str, layer: Layer, sizes: Sizes, settings: dict[str, Any]) -
     basis = _cosines(layer.size, sizes.historic)
     memory = METHODS[Variant.parse(method).name](**settings).empty(layer.size) | {"basis": basis}
     if "ranking" in memory:  # with 1000 examples a task, soft strengths cover every direction
-        memory["ranking"] = Covariance.of(_falling(_cosines(layer.size, layer.size).T)).matrix
+        rank = sizes.historic if sizes is _HEAD else layer.size  # an old head never steps
+        memory["ranking"] = Covariance.of(_falling(_cosines(layer.size, rank).T)).matrix
     if "outputs" in memory:
         gradients = Covariance.of(_falling(_cosines(layer.outputs, layer.outputs).T))
         memory["outputs"] = Importance.empty().plus(gradients)._asdict()

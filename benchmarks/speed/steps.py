@@ -11,7 +11,6 @@ from avalanche.training.plugins import EvaluationPlugin
 
 from avalanche_sd.metrics import AccuracyMatrix, SubspaceDimensions, TrustRegions
 from avalanche_sd.protocol import TrainingProtocol
-from avalanche_sd.utils.nested import bytes_in
 from benchmarks.speed.cases import CASES
 from benchmarks.speed.contestants import Contest
 from benchmarks.speed.timing import Clock, Table, operations, spread
@@ -46,20 +45,18 @@ def step(clock: Clock, networks: Sequence[str], methods: Sequence[str]) -> Table
 
 
 def soft(clock: Clock, methods: Sequence[str]) -> Table:
-    yield "Method on AlexNet", "Strengths", "Naive, ms", "× Naive", "State, MB"
+    yield "Method on AlexNet", "Strengths", "Naive, ms", "× Naive"
     for method, two_sided in product((name for name in methods if name in SOFT), (False, True)):
         settings = {"softness": 0.003, "two_sided": two_sided}
         contest = Contest(CASES["alexnet"], method, clock.device, torch.float32, **settings)
-        ours = contest.ours()
         times = clock.race(
-            {"naive": contest.epoch_of(contest.naive()), "ours": contest.epoch_of(ours)}
+            {"naive": contest.epoch_of(contest.naive()), "ours": contest.epoch_of(contest.ours())}
         )
         yield (
             method,
             "two-sided" if two_sided else "input side",
             f"{1000 * np.median(times['naive']) / CASES['alexnet'].steps:.4g}",
             spread(times["ours"] / times["naive"]),
-            f"{bytes_in(ours.projector.state_dict()) / 1e6:.0f}",
         )
 
 

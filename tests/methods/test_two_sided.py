@@ -299,11 +299,11 @@ def test_training_goes_on_bit_for_bit_from_a_saved_state(method, optimizer):
 
 @pytest.mark.parametrize("kind", [GPM, TRGP])
 def test_a_strategy_keeps_the_first_task_that_it_would_otherwise_forget(kind):
-    stream, accuracies = permuted_digits(tasks=2), []
+    stream, accuracies = permuted_digits(tasks=4), []
     for softness in (1e-3, 1e3):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Flatten(), nn.Linear(256, 32), nn.Tanh(), nn.Linear(32, 10))
-        optimizer = torch.optim.SGD(model.parameters(), 0.3)
+        model = nn.Sequential(nn.Flatten(), nn.Linear(256, 16), nn.ReLU(), nn.Linear(16, 10))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
         options = {"softness": softness, "two_sided": True, "plugins": [TensorBatches()]}
         strategy = build(kind, model, optimizer, train_epochs=4, **options)
         strategy.train(stream.train_stream)
