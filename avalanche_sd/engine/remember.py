@@ -11,6 +11,7 @@ from torch import nn
 from avalanche_sd.engine.batches.runner import BatchRunner, nothing_arrived
 from avalanche_sd.engine.batches.sampling import TaskData
 from avalanche_sd.engine.capture import Captured, capture
+from avalanche_sd.engine.capture.budget import Budget
 from avalanche_sd.engine.capture.output_gradients import OutputGradients
 from avalanche_sd.engine.checks import checked_memory
 from avalanche_sd.engine.layers import Layer, find_layers
@@ -51,11 +52,12 @@ def remembered(
             watcher(output)
 
     layers, gradients = tracked_layers(state, model, method), None
+    budget = Budget(method.needs_dense_covariance)
     if method.uses_output_gradients:
         # What the outputs of an adapter's A mean depends on its B, which may be reset or replaced.
         unsteady = {down.name for down, _ in adapters_in(find_layers(model))}
         steady = (layer for layer in layers if layer.name not in unsteady)
-        gradients = OutputGradients(runner, steady, batches.noise(), readouts)
+        gradients = OutputGradients(runner, steady, batches.noise(), budget, readouts)
     peers.share_buffers(model)
     with peers.fail_together():
         captured = capture(
@@ -64,7 +66,7 @@ def remembered(
             batches,
             differentiate=watch if output_watchers else None,
             average_batches=method.uses_batch_means,
-            dense=method.needs_dense_covariance,
+            budget=budget,
             added=added,
             gradients=gradients,
         )

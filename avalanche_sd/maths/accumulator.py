@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.maths.linalg import float64_device, to_cpu_float64
+from avalanche_sd.maths.linalg import float64_device, random_signs, to_cpu_float64
 from avalanche_sd.maths.windows import Windows, WindowSums
 
 
@@ -77,9 +77,9 @@ class SketchAccumulator:
 
     def add(self, rows: Tensor) -> None:
         """Add ``rows``, of shape ``[groups, n, d]``."""
-        bits = self._random.integers(2, size=(self._count, rows.shape[1]), dtype=np.int8)
         rows = _with_float64(rows).double()
-        signs = (2 * torch.from_numpy(bits).to(rows) - 1).expand(len(rows), -1, -1)
+        signs = random_signs((self._count, rows.shape[1]), self._random, rows)
+        signs = signs.expand(len(rows), -1, -1)
         self._sums = signs @ rows if self._sums is None else self._sums.baddbmm_(signs, rows)
 
     def result(self) -> list[Covariance]:

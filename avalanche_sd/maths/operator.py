@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from avalanche_sd.maths.constraint import Constraint
-from avalanche_sd.maths.linalg import complement, float64_device, upload
+from avalanche_sd.maths.linalg import complement, fill_group, float64_device, upload
 from avalanche_sd.maths.pairs import PairTerm
 
 
@@ -48,10 +48,7 @@ class Operator:
         )
         self._factors = [first.mT, *rest]
         for group, constraint in enumerate(constraints):  # singly, since float64 takes much memory
-            own = self._factors_of(constraint, float64_device(device))
-            for stack, factor in zip(self._factors, own, strict=True):
-                target = stack[group, : factor.shape[0], : factor.shape[1]]
-                target.copy_(upload(factor.to(dtype), device))
+            fill_group(self._factors, group, self._factors_of(constraint, float64_device(device)))
 
         self._by_group = list(zip(*self._factors, strict=True))
         gains = torch.tensor([each.gain for each in constraints], dtype=dtype, device="cpu")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from avalanche_sd.maths.constraint import Constraint
-from avalanche_sd.maths.linalg import upload
+from avalanche_sd.maths.linalg import fill_group
 
 
 class PairTerm:
@@ -38,10 +38,7 @@ class PairTerm:
         for group, each in enumerate(constraints):
             if each.outputs is not None:
                 shortfalls = each.gain * (each.strengths - each.pairs)
-                own = each.outputs[:outputs].T, each.basis.T, shortfalls
-                for stack, factor in zip(stacks, own, strict=True):
-                    target = stack[group, : factor.shape[0], : factor.shape[1]]
-                    target.copy_(upload(factor.to(dtype), device))
+                fill_group(stacks, group, (each.outputs[:outputs].T, each.basis.T, shortfalls))
 
     def of_update(self, update: Tensor, groups: slice) -> tuple[Tensor, Tensor]:
         """Return the factors for an update of shape ``[groups, out, d]``."""

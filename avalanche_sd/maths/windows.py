@@ -14,8 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-#: Images are converted to float64 in chunks of about this many elements, to bound memory use.
-CHUNK = 2**22
+from avalanche_sd.maths.linalg import CHUNK
 
 
 class Stretch(NamedTuple):

@@ -311,6 +311,14 @@ def test_the_budget_counts_all_layers(monkeypatch):
         Projector(model).remember([torch.randn(125, 99)])
 
 
+def test_the_budget_counts_the_gradients_at_the_outputs(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=800_000))
+    model, batches = nn.Sequential(nn.Linear(3, 200)), [torch.randn(125, 3)]
+    Projector(model, softness=0.01).remember(batches)
+    with pytest.raises(InputError, match=r"layer '0', with 200 outputs, takes 320 kB"):
+        Projector(model, softness=0.01, two_sided=True).remember(batches)
+
+
 def test_a_model_that_trains_in_its_own_way_is_projected_as_usual():
     class Masked(nn.Module):
         def __init__(self):

@@ -44,9 +44,15 @@ def train(projector, data, folder, resume=None, **options):
     ).train(resume_from_checkpoint=resume)
 
 
-@pytest.mark.parametrize("decoupling", [None, SpaceDecoupling()])
+METHODS = [("trgp", {"trust": 0}), ("adam-nscl", {}), ("adns", {})]
+
+
 @pytest.mark.parametrize(
-    ("method", "settings"), [("trgp", {"trust": 0}), ("adam-nscl", {}), ("adns", {})]
+    ("method", "settings", "decoupling"),
+    [
+        *((*each, decoupling) for each in METHODS for decoupling in (None, SpaceDecoupling())),
+        ("trgp", {"trust": 0, "softness": 0.01, "two_sided": True}, None),
+    ],
 )
 def test_the_callback_equals_the_full_loop(method, settings, decoupling, tmp_path):
     model = Net()

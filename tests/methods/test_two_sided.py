@@ -34,6 +34,7 @@ from avalanche_sd.methods import (
 )
 from avalanche_sd.streams import TensorBatches, permuted_digits
 from avalanche_sd.utils.nested import map_tensors
+from tests.support import scenarios
 from tests.support.algebra import decaying_rows, seeds
 from tests.support.combinations import in_pairs
 from tests.support.training import (
@@ -311,6 +312,19 @@ def test_a_strategy_keeps_the_first_task_that_it_would_otherwise_forget(kind):
         with strategy.projector.task(0):
             accuracies.append(float((predict(model, x).argmax(1) == y).float().mean()))
     assert accuracies[0] > max(0.85, accuracies[1] + 0.05)
+
+
+def test_an_online_stream_gets_the_output_side_of_each_whole_task():
+    tasks, model, memories = scenarios.stream(True, True), scenarios.MultiHead(), []
+    model.heads.adaptation(tasks[0])
+    for experiences in ([tasks[0]], scenarios.online(tasks[:1], 2, True)):
+        own = copy.deepcopy(model)
+        own.body[1] = nn.Identity()  # its statistics would depend on the batches
+        strategy = build(GPM, own, torch.optim.SGD(own.parameters(), 0), **ON)
+        strategy.train(experiences)
+        (memory,) = strategy.projector.state_dict()["layers"]["body.0"]
+        memories.append(memory["outputs"]["leading"].T @ memory["outputs"]["leading"])
+    assert relative_change(*memories) < 0.3  # the random signs differ
 
 
 def test_a_class_incremental_strategy_keeps_all_features_and_not_only_those_that_its_head_reads():

@@ -66,7 +66,7 @@ def capture(
     *,
     differentiate: Callable[[Any], None] | None = None,
     average_batches: bool = False,
-    dense: bool = False,
+    budget: Budget | None = None,
     added: Collection[str] = (),
     gradients: OutputGradients | None = None,
 ) -> Captured:
@@ -79,11 +79,11 @@ def capture(
         differentiate: Called with each output and its autograd graph, so that gradients can be
             computed in the same pass over the data. Without it, gradients are disabled.
         average_batches: Record the mean of each batch in place of its examples.
-        dense: Budget memory for ``d x d`` covariances, even where there are fewer than ``d`` rows.
+        budget: The memory that the covariances may take.
         added: The names of parameters that need no protection, so that their use does not matter.
         gradients: Is shown each batch too.
     """
-    recorder, padding = _Recorder(average_batches, Budget(dense)), Padding(runner)
+    recorder, padding = _Recorder(average_batches, budget or Budget()), Padding(runner)
     observer = Observer(runner.model, layers, recorder.record)
     model, batch = runner.model, None
     with evaluating(model):

@@ -1,6 +1,7 @@
 """Raises an error if the covariances would not fit in memory, before the process is killed."""
 
 from collections.abc import Hashable
+from typing import Literal
 
 import torch
 
@@ -16,7 +17,7 @@ KEPT_COPIES, WORKING_COPIES = 2, 5
 class Budget:
     """Tracks the memory that the covariances need, and compares it with the free memory.
 
-    With ``dense``, each covariance counts as ``d x d``, even if it has fewer than ``d`` rows.
+    With ``dense``, a covariance of inputs counts as ``d x d``, even if it has fewer rows.
     """
 
     def __init__(self, dense: bool = False) -> None:
@@ -25,17 +26,22 @@ class Budget:
         self._claims: dict[Hashable, tuple[int, int]] = {}
 
     def claim(
-        self, layer: str, group: int | None, shape: tuple[int, int, int], device: torch.device
+        self,
+        layer: str,
+        group: int | None,
+        shape: tuple[int, int, int],
+        device: torch.device,
+        side: Literal["inputs", "outputs"] = "inputs",
     ) -> None:
         """Account for a layer's covariance, and raise ``InputError`` if memory would run out.
 
         ``shape`` is ``[groups, n, d]``, where ``n`` counts all the layer's rows so far.
         """
         groups, rows, size = shape
-        one = 8 * size * (size if self._dense else min(rows, size))
-        if self._claims.get((layer, group)) == (groups, one):
+        one = 8 * size * (size if self._dense and side == "inputs" else min(rows, size))
+        if self._claims.get((layer, group, side)) == (groups, one):
             return
-        self._claims[layer, group] = groups, one
+        self._claims[layer, group, side] = groups, one
         total = sum(count * each for count, each in self._claims.values())
         largest = max(each for _, each in self._claims.values())
         if device not in self._free:
@@ -47,7 +53,7 @@ class Budget:
             if need > self._free[place]:
                 fewer = "" if self._dense else f", or lower {setting('method.samples')}"
                 raise InputError(
-                    f"The covariance of layer {layer!r}, with {size} inputs, takes "
+                    f"The covariance of layer {layer!r}, with {size} {side}, takes "
                     f"{byte_size(groups * one)}, and up to {byte_size(8 * groups * size**2)} with "
                     f"more data. With the other layers and room to work, that needs "
                     f"{byte_size(need)} on {place}, where {byte_size(self._free[place])} are "

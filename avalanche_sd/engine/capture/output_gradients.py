@@ -17,12 +17,14 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_sd.engine.batches.runner import BatchRunner, predictions_in
+from avalanche_sd.engine.capture.budget import Budget
 from avalanche_sd.engine.capture.padding import real_rows
 from avalanche_sd.engine.capture.taps import Taps
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.errors import InputError, NumericalError, remedy
 from avalanche_sd.maths.accumulator import CovarianceAccumulator, SketchAccumulator
 from avalanche_sd.maths.covariance import Covariance
+from avalanche_sd.maths.linalg import CHUNK, random_signs
 from avalanche_sd.utils.eval_mode import training_branches
 from avalanche_sd.utils.nested import tensors_in
 
@@ -32,8 +34,6 @@ WIDEST, SKETCH_ROWS = 2048, 512
 #: From fewer rows of output, chance would make some directions look important and others not. Such
 #: data runs again with other signs, but at most ``MOST_PASSES`` times in all.
 FEWEST_ROWS, MOST_PASSES = 1000, 32
-#: Gradients are converted to float64 in chunks of about this many elements.
-_CHUNK = 2**22
 
 
 class OutputGradients:
@@ -51,10 +51,11 @@ class OutputGradients:
         runner: BatchRunner,
         layers: Iterable[Layer],
         random: np.random.Generator,
+        budget: Budget,
         readouts: Sequence[nn.Module] = (),
     ) -> None:
         self._runner, self._layers, self._random = runner, list(layers), random
-        self._readouts = readouts
+        self._budget, self._readouts = budget, readouts
         self._sums: dict[tuple[str, int | None], CovarianceAccumulator | SketchAccumulator] = {}
         self._rows = 0
         #: The batches with their masks, for as long as they have too few rows.
@@ -68,8 +69,8 @@ class OutputGradients:
     def covariances(self) -> dict[str, list[Covariance]]:
         """Return one covariance per group, for the layers in which every group got gradients."""
         passes = min(MOST_PASSES, math.ceil(FEWEST_ROWS / max(1, self._rows)))
-        for batch, mask in self._few * (passes - 1):
-            self._pass(batch, mask)
+        for batch, mask in self._few if passes > 1 else ():
+            self._pass(batch, mask, draws=passes - 1)
         result: dict[str, list[Covariance]] = defaultdict(list)
         for name, group in sorted(self._sums, key=lambda key: (key[0], key[1] or 0)):
             sums = self._sums.pop((name, group)).result()
@@ -83,8 +84,8 @@ class OutputGradients:
         return {name: own for name, own in result.items() if len(own) == groups[name]}
 
     @torch.enable_grad()
-    def _pass(self, batch: Any, mask: Tensor | None) -> int:
-        """Run a batch forwards and backwards, and return how many rows of output it has."""
+    def _pass(self, batch: Any, mask: Tensor | None, draws: int = 1) -> int:
+        """Run a batch forwards, and backwards for each draw of signs. Return its rows of output."""
         taps = Taps(self._layers, self._add)
         if not (outputs := self._outputs(taps, batch)):
             with training_branches(self._runner.model):  # see `BatchRunner.differentiable`
@@ -96,7 +97,8 @@ class OutputGradients:
                 "and without no_grad, detach or inference_mode."
                 + remedy(python=" Or pass a forward= that does.", command="")
             )
-        taps.backward(outputs, [self._signs(each, mask) for each in outputs])
+        for left in reversed(range(draws)):
+            taps.backward(outputs, [self._signs(each, mask) for each in outputs], again=left > 0)
         # A sequence has a row for each token. Any other output has one for each example.
         return outputs[0].shape[: 2 if outputs[0].ndim == 3 else 1].numel()
 
@@ -114,16 +116,18 @@ class OutputGradients:
         return features or [each for each in predictions_in(output) if each.requires_grad]
 
     def _signs(self, output: Tensor, mask: Tensor | None) -> Tensor:
-        bits = torch.from_numpy(self._random.integers(2, size=output.numel(), dtype=np.int8))
-        signs = (2 * bits.to(output.device) - 1).to(output.dtype).view(output.shape)
+        signs = random_signs(output.shape, self._random, output)
         real = None if mask is None else real_rows(mask, signs)
         return signs if real is None else signs.mul_(real[..., None])
 
     def _add(self, layer: Layer, group: int | None, rows: Tensor) -> None:
         if (key := (layer.name, group)) not in self._sums:
-            is_wide = rows.shape[2] > WIDEST
+            groups, _, size = rows.shape
+            is_wide = size > WIDEST
+            room = groups, SKETCH_ROWS if is_wide else size, size
+            self._budget.claim(layer.name, group, room, rows.device, side="outputs")
             self._sums[key] = (
                 SketchAccumulator(SKETCH_ROWS, self._random) if is_wide else CovarianceAccumulator()
             )
-        for chunk in rows.split(max(1, _CHUNK // rows[:, 0].numel()), dim=1):
+        for chunk in rows.split(max(1, CHUNK // rows[:, 0].numel()), dim=1):
             self._sums[key].add(chunk)

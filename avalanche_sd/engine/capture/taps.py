@@ -43,10 +43,13 @@ class Taps(TorchFunctionMode):
                     hooks.enter_context(handle)
             yield
 
-    def backward(self, outputs: list[Tensor], gradients: list[Tensor]) -> None:
-        """Run the backward pass from these gradients at the outputs. No ``.grad`` changes."""
+    def backward(self, outputs: list[Tensor], gradients: list[Tensor], again: bool) -> None:
+        """Run the backward pass from these gradients at the outputs. No ``.grad`` changes.
+
+        With ``again``, the graph is kept for another such pass.
+        """
         inputs = [self._zero, *(layer.weight for layer in self._energies)]
-        _, *found = torch.autograd.grad(outputs, inputs, gradients, allow_unused=True)
+        _, *found = torch.autograd.grad(outputs, inputs, gradients, again, allow_unused=True)
         # A registered module hides its product, so its weight's gradient δᵀ X stands in. Those
         # columns have the covariance of δ, with each row weighted by its input's energy.
         for (layer, energies), gradient in zip(self._energies.items(), found, strict=True):

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_sd.engine.layers.base import Layer, Rows
+from avalanche_sd.maths.linalg import CHUNK
 from avalanche_sd.maths.windows import Axis, Windows
 
-#: Unfolding repeats each pixel many times, so it is done in chunks of about this many elements.
-CHUNK = 2**22
 #: The fewest input channels for which ``maths/windows.py`` is used. With fewer, its
 #: ``channels x channels`` products are too small to be efficient.
 FEWEST_CHANNELS = 8
