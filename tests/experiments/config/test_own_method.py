@@ -303,7 +303,9 @@ def test_a_grid_key_goes_to_the_methods_that_have_it():
 @pytest.mark.parametrize(("twin", "name"), [("Twin-sd", "trgp-sd"), ("NullTwin", "adam-nscl")])
 def test_compare_gives_a_subclass_the_protocol_of_its_parent(twin, name):
     (own,) = planned(f"others.py:{twin}", benchmark="cifar100-10").values()
+    settings = build_method(own.method).model_dump(mode="json")  # with those that are implied
     own, shipped = (c.model_dump(mode="json") for c in (own, config_of(f"cifar100-10/{name}")))
+    own["method"] = settings | own["method"]
     assert own["method"].pop("code")
     own["method"]["name"] = shipped["method"]["name"]
     assert own == shipped
