@@ -72,9 +72,10 @@ class _RotatedArguments(_Arguments):
 class _Classes(NamedTuple):
     """A data set that has yet to be read, so that bad arguments are refused first."""
 
+    #: Its key in ``NORMALISATIONS``.
+    name: str
     title: str
     number: int
-    normalisation: Normalisation
     load: Callable[[], DataSet]
 
 
@@ -95,8 +96,8 @@ def _split(
     if isinstance(order, str) and order == "shuffled":  # with the generator that TRGP's code uses
         labels = np.random.RandomState(seed).permutation(classes.number).tolist()
     groups = class_groups(labels, tasks, classes.title, classes.number, first=first)
-    images = classes.load()
-    return split_classes(images, groups, classes.normalisation, validation, seed, augment, scenario)
+    images, normalisation = classes.load(), NORMALISATIONS[classes.name]
+    return split_classes(images, groups, normalisation, validation, seed, augment, scenario)
 
 
 def split_cifar100(
@@ -111,7 +112,7 @@ def split_cifar100(
     scenario: Scenario = "task-incremental",
 ) -> CLScenario:
     """Split CIFAR-100 into tasks, by default in label order. ``data=None`` downloads it."""
-    classes = _Classes("CIFAR-100", cifar.CLASSES, CIFAR, partial(cifar.CIFAR100.load, data))
+    classes = _Classes("cifar100", "CIFAR-100", cifar.CLASSES, partial(cifar.CIFAR100.load, data))
     return _split(classes, tasks, validation, seed, class_order, first_classes, augment, scenario)
 
 
@@ -131,7 +132,7 @@ def split_miniimagenet(
     ``data`` is required, because MiniImageNet has no official download.
     """
     load = partial(miniimagenet.MINIIMAGENET.load, data)
-    classes = _Classes(miniimagenet.TITLE, miniimagenet.CLASSES, IMAGENET, load)
+    classes = _Classes("miniimagenet", miniimagenet.TITLE, miniimagenet.CLASSES, load)
     order: ClassOrder = "shuffled" if class_order is None else class_order
     return _split(classes, tasks, validation, seed, order, first_classes, augment, scenario)
 
@@ -149,7 +150,7 @@ def split_tinyimagenet(
 ) -> CLScenario:
     """Split TinyImageNet into tasks, by default in label order. ``data=None`` downloads it."""
     load = partial(tinyimagenet.TINYIMAGENET.load, data)
-    classes = _Classes(tinyimagenet.TITLE, tinyimagenet.CLASSES, IMAGENET, load)
+    classes = _Classes("tinyimagenet", tinyimagenet.TITLE, tinyimagenet.CLASSES, load)
     return _split(classes, tasks, validation, seed, class_order, first_classes, augment, scenario)
 
 
@@ -173,7 +174,7 @@ def split_image_folders(
     """
     size, folders = _Size(size=size).size, ImageFolders.find(data)
     load = partial(folders.load, size)
-    classes = _Classes(str(folders.source), len(folders.classes), IMAGENET, load)
+    classes = _Classes("folders", str(folders.source), len(folders.classes), load)
     return _split(classes, tasks, validation, seed, class_order, first_classes, augment, scenario)
 
 
@@ -185,7 +186,7 @@ def permuted_mnist(
     ``data=None`` downloads it.
     """
     _Arguments(tasks=tasks, validation=validation, seed=seed)
-    return permute_pixels(MNIST.load(data), tasks, _MNIST, validation, seed)
+    return permute_pixels(MNIST.load(data), tasks, NORMALISATIONS["pmnist"], validation, seed)
 
 
 def rotated_mnist(
@@ -206,7 +207,8 @@ def rotated_mnist(
         tasks=tasks, validation=validation, seed=seed, degrees=degrees, examples=examples
     )
     angles = [task * own.degrees for task in range(own.tasks)]
-    return rotate_images(MNIST.load(data), angles, own.examples, _MNIST, validation, seed)
+    images, normalisation = MNIST.load(data), NORMALISATIONS["rmnist"]
+    return rotate_images(images, angles, own.examples, normalisation, validation, seed)
 
 
 def permuted_digits(tasks: int = 5, *, validation: float = 0.1, seed: int = 0) -> CLScenario:
