@@ -25,6 +25,8 @@ from avalanche_sd import (
     save_checkpoint,
 )
 from avalanche_sd.maths.class_statistics import ClassStatistics, ridge_classifier
+from avalanche_sd.methods import Constraint, GPMMethod
+from avalanche_sd.plugins import ProjectionPlugin
 from avalanche_sd.plugins.class_incremental.plugin import classifier_of
 from tests.support import ROOT
 from tests.support.algebra import randn
@@ -147,6 +149,11 @@ def test_by_default_the_statistics_follow_features_that_move(projection):
     assert errors[0] < 0.9 * errors[1]
 
 
+class Halved(GPMMethod):
+    def constrain(self, memory):
+        return Constraint(memory["basis"], super().constrain(memory).strengths / 2)
+
+
 @pytest.mark.filterwarnings("ignore:.*are not protected")
 @pytest.mark.parametrize(
     ("settings", "ridge"),
@@ -155,6 +162,8 @@ def test_by_default_the_statistics_follow_features_that_move(projection):
         ({"softness": 0.1}, 0.1),
         ({"decoupling": SpaceDecoupling()}, 0.1),
         ({"hold_norms": False}, 0.1),
+        ({"method": "sgp", "alpha": 1}, 0.1),
+        ({"method": Halved}, 0.1),
     ],
 )
 def test_drift_is_corrected_unless_a_hard_projection_holds_every_layer(settings, ridge):
@@ -163,7 +172,8 @@ def test_drift_is_corrected_unless_a_hard_projection_holds_every_layer(settings,
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 6))
         plugin = ClassIncrementalPlugin(drift_ridge=choice)
-        build(Naive, model, plugins=[plugin, GPMPlugin(threshold=0.5, **settings)]).train(tasks)
+        projection = ProjectionPlugin(threshold=0.8, **settings)
+        build(Naive, model, plugins=[plugin, projection]).train(tasks)
         means[choice] = plugin.state_dict()["statistics"]["means"]
     assert torch.equal(means["auto"], means[ridge])
     assert not torch.equal(means[None], means[0.1])

@@ -301,7 +301,8 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         protection, method = plugin.core.protection, plugin.core.protection.method
         frees_norms = type(method).model_fields["hold_norms"].default and not method.hold_norms
         is_partial = frees_norms or set(method.exclude) - {self._head}
-        is_soft = getattr(method, "softness", None) or isinstance(protection.rule, Decoupled)
+        is_hard = all(each.is_hard for own in protection.constraints.values() for each in own)
+        is_soft = not is_hard or isinstance(protection.rule, Decoupled)
         is_merged = "WeightMerging" in plugin.core.extensions.with_hook("end_task")
         return AUTOMATIC_RIDGE if is_partial or is_soft or is_merged else None
 
