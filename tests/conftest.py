@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,14 @@ def _quick_collections():
     """Accelerate and the compiler ask for full collections, which would take a second each."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _digits_are_parsed_once():
+    """Most runs read scikit-learn's digits, and only ever copy from them."""
+    from sklearn import datasets
+
+    datasets.load_digits = cache(datasets.load_digits)
 
 
 @pytest.fixture(autouse=True)

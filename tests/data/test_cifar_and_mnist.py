@@ -7,6 +7,7 @@ from urllib.error import URLError
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from avalanche_sd import InputError
@@ -265,6 +266,9 @@ def test_digits_are_split_within_each_class():
 def test_real_data_has_its_published_statistics(source, mean, deviation, real_data):
     data = source.load(real_data)
     assert (len(data.train.labels), len(data.test.labels)) == source.sizes
-    channels = data.train.pixels.swapaxes(0, 1)
-    assert [channel.mean() / 255 for channel in channels] == pytest.approx(mean, abs=1e-4)
-    assert [channel.std() / 255 for channel in channels] == pytest.approx(deviation, abs=1e-4)
+    channels, values = data.train.pixels.swapaxes(0, 1), np.arange(256) / 255
+    counts = [torch.from_numpy(each.flatten()).bincount(minlength=256).numpy() for each in channels]
+    means = [np.average(values, weights=each) for each in counts]
+    assert means == pytest.approx(mean, abs=1e-4)
+    deviations = [np.cov(values, fweights=each) ** 0.5 for each in counts]
+    assert deviations == pytest.approx(deviation, abs=1e-4)

@@ -48,8 +48,7 @@ def forget_modules_in(folder):
     for name, module in list(sys.modules.items()):
         attributes = getattr(module, "__dict__", {})
         # A package without __init__.py has only a search path.
-        places = [attributes.get("__file__"), attributes.get("__path__")]
-        if prefix in str(places):
+        if prefix in str(attributes.get("__file__") or attributes.get("__path__")):
             del sys.modules[name]
     importlib.invalidate_caches()
 
