@@ -165,7 +165,9 @@ class TrainConfig(Schedule):
     eval_batch_size: Count = 64  #: The size of a batch in evaluation.
     #: The type that training steps compute in.
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    compile: bool = False  #: Whether ``torch.compile`` compiles the model, anew for each task.
+    #: Whether ``torch.compile`` compiles the model, anew for each task. On a CPU that can take
+    #: minutes each time, and make a short run slower.
+    compile: bool = False
 
 
 _BENCHMARK_SECTIONS: dict[str, type[Settings]] = dict.fromkeys(BENCHMARKS, BenchmarkConfig)
