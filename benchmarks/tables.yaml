@@ -58,6 +58,7 @@ best:
     - run: >-
         cifar100-10/best train.epochs=12 method.name=gpm
         method.softness=0.003 method.two_sided=true
+    - {run: cifar100-10/best method.softness=0.003 method.two_sided=true}
 
 class-incremental:
   columns: [Arguments, Seeds, Last, Average, BWT, Last by seed]
