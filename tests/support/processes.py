@@ -6,12 +6,14 @@ import os
 import runpy
 import subprocess
 import sys
+import threading
 import traceback
 import warnings
 from functools import partial
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
 #: The child imports these anew, so it sees none of the test's patches and none of their state.
 FRESH = ("avalanche", "avalanche_sd")
@@ -61,6 +63,8 @@ def _leave_pytest(environment):
     )
     os.environ.clear()
     os.environ.update(environment)
+    # tqdm's own lock is shared with the parent, which would hang if we were killed holding it.
+    tqdm.set_lock(threading.RLock())
     logging.root.handlers.clear()
     warnings.resetwarnings()
     warnings.simplefilter("ignore", DeprecationWarning)
