@@ -11,7 +11,7 @@ from torch import Tensor
 
 from avalanche_sd.errors import InputError
 from avalanche_sd.maths import bases
-from avalanche_sd.maths.linalg import to_cpu_float64
+from avalanche_sd.maths.tensors import to_cpu_float64
 
 __all__ = ["intersection", "subspace_sum"]
 

@@ -10,7 +10,7 @@ from avalanche_sd.engine.method import Memory, Position, Rule
 from avalanche_sd.errors import InputError, NumericalError, abridge
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.maths.linalg import to_cpu_float64
+from avalanche_sd.maths.tensors import to_cpu_float64
 from avalanche_sd.utils.nested import is_plain_list, map_tensors
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from avalanche_sd.engine.batches.runner import logits_of
 from avalanche_sd.errors import InputError, NumericalError
-from avalanche_sd.maths.linalg import to_cpu_float64
+from avalanche_sd.maths.tensors import to_cpu_float64
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.nested import map_tensors
 

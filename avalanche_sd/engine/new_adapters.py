@@ -15,7 +15,7 @@ from avalanche_sd.engine.selection import included
 from avalanche_sd.engine.state import State
 from avalanche_sd.errors import InputError
 from avalanche_sd.maths.constraint import Constraint
-from avalanche_sd.maths.linalg import to_cpu_float64
+from avalanche_sd.maths.tensors import to_cpu_float64
 from avalanche_sd.utils.module_tree import names_by_id
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.maths.linalg import float64_device, random_signs, to_cpu_float64
+from avalanche_sd.maths.tensors import float64_device, random_signs, to_cpu_float64
 from avalanche_sd.maths.windows import Windows, WindowSums
 
 

@@ -3,23 +3,21 @@
 Each returns its result where its argument is, but may compute it on another device.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from avalanche_sd.errors import NumericalError
+from avalanche_sd.maths.tensors import float64_device, to_cpu_float64
 
 #: Relative to a matrix's largest entry, the error that decomposing it in float64 leaves.
 ROUNDING = 1e-14
 #: A smaller matrix is decomposed on the CPU, which takes less time than a GPU's kernel launches.
 SMALLEST_ON_DEVICE = 128
-#: Large tensors are unfolded or converted to float64 in chunks of about this many elements.
-CHUNK = 2**22
 _device: ContextVar[torch.device | None] = ContextVar("device", default=None)
 
 
@@ -32,34 +30,6 @@ class Spectrum(NamedTuple):
     def leading(self, count: int) -> "Spectrum":
         """The ``count`` largest eigenvalues and their eigenvectors."""
         return Spectrum(self.values[:count], self.vectors[:, :count])
-
-
-def to_cpu_float64(tensor: Tensor) -> Tensor:
-    """Detach the tensor and convert it to float64 on the CPU, as methods and states have it."""
-    return (tensor.detach() if tensor.requires_grad else tensor).cpu().double()
-
-
-def float64_device(device: torch.device) -> torch.device:
-    """Return the device itself, or the CPU in place of MPS, which does not support float64."""
-    return torch.device("cpu") if device.type == "mps" else device
-
-
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Move a tensor to the device, without waiting for the work that is queued there."""
-    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
-
-
-def fill_group(stacks: Sequence[Tensor], group: int, matrices: Iterable[Tensor]) -> None:
-    """Copy one group's matrices into stacks of zeros, which may have more rows and columns."""
-    for stack, matrix in zip(stacks, matrices, strict=True):
-        target = stack[group, : matrix.shape[0], : matrix.shape[1]]
-        target.copy_(upload(matrix.to(stack.dtype), stack.device))
-
-
-def random_signs(shape: Sequence[int], random: np.random.Generator, like: Tensor) -> Tensor:
-    """Return 1 or -1 in each place, with the device and dtype of ``like``."""
-    bits = torch.from_numpy(random.integers(2, size=tuple(shape), dtype=np.int8))
-    return (2 * bits.to(like.device) - 1).to(like.dtype)
 
 
 @contextmanager

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from avalanche_sd.maths.constraint import Constraint
-from avalanche_sd.maths.linalg import complement, fill_group, float64_device, upload
+from avalanche_sd.maths.linalg import complement
 from avalanche_sd.maths.pairs import PairTerm
+from avalanche_sd.maths.tensors import fill_group, float64_device, upload
 
 
 class Operator:

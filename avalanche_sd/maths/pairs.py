@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from avalanche_sd.maths.constraint import Constraint
-from avalanche_sd.maths.linalg import fill_group
+from avalanche_sd.maths.tensors import fill_group
 
 
 class PairTerm:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from avalanche_sd.maths.linalg import CHUNK
+from avalanche_sd.maths.tensors import CHUNK
 
 
 class Stretch(NamedTuple):

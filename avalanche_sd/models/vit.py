@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_sd.errors import InputError, suggest
-from avalanche_sd.maths.linalg import upload
+from avalanche_sd.maths.tensors import upload
 
 
 class PretrainedViT(nn.Module):

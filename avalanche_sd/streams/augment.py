@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from avalanche_sd.maths.linalg import upload
+from avalanche_sd.maths.tensors import upload
 
 
 @dataclass(frozen=True, eq=False)

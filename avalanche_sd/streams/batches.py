@@ -18,7 +18,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from avalanche_sd.maths.linalg import upload
+from avalanche_sd.maths.tensors import upload
 from avalanche_sd.streams.conversion import examples_of
 from avalanche_sd.streams.examples import Examples
 from avalanche_sd.utils.distributed import Peers

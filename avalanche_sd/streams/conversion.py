@@ -24,7 +24,7 @@ from torch.utils.data import default_collate
 from torchvision.datasets import CIFAR10, CIFAR100, EMNIST, KMNIST, MNIST, FashionMNIST
 
 from avalanche_sd.engine.batches.tagged import BatchTag, TaggedBatch
-from avalanche_sd.maths.linalg import upload
+from avalanche_sd.maths.tensors import upload
 from avalanche_sd.streams.examples import Examples, ExamplesDataset
 from avalanche_sd.streams.preprocessing import recognise
 from avalanche_sd.streams.unwrapping import NotRecognised, Part, flattened, parts_of

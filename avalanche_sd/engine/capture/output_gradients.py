@@ -24,7 +24,7 @@ from avalanche_sd.engine.layers import Layer
 from avalanche_sd.errors import InputError, NumericalError, remedy
 from avalanche_sd.maths.accumulator import CovarianceAccumulator, SketchAccumulator
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.maths.linalg import CHUNK, random_signs
+from avalanche_sd.maths.tensors import CHUNK, random_signs
 from avalanche_sd.utils.eval_mode import training_branches
 from avalanche_sd.utils.nested import tensors_in
 

@@ -10,7 +10,7 @@ from avalanche_sd.engine.layers import Layer
 from avalanche_sd.engine.layers.adapters import adapters_in
 from avalanche_sd.errors import InputError, setting
 from avalanche_sd.maths.constraint import Constraint
-from avalanche_sd.maths.linalg import to_cpu_float64
+from avalanche_sd.maths.tensors import to_cpu_float64
 from avalanche_sd.utils.module_tree import modules_of, owner_of
 
 

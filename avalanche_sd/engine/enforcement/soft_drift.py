@@ -15,8 +15,8 @@ from torch import Tensor
 
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.maths.constraint import Constraint
-from avalanche_sd.maths.linalg import to_cpu_float64, upload
 from avalanche_sd.maths.precision import exact_products
+from avalanche_sd.maths.tensors import to_cpu_float64, upload
 
 ROWS = 8
 #: Restoring or averaging earlier weights is no drift. So an outside change only counts if it moves

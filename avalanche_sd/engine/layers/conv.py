@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_sd.engine.layers.base import Layer, Rows
-from avalanche_sd.maths.linalg import CHUNK
+from avalanche_sd.maths.tensors import CHUNK
 from avalanche_sd.maths.windows import Axis, Windows
 
 #: The fewest input channels for which ``maths/windows.py`` is used. With fewer, its

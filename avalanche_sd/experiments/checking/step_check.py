@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from avalanche_sd.engine.layers import Layer, find_layers
-from avalanche_sd.maths.linalg import to_cpu_float64
+from avalanche_sd.maths.tensors import to_cpu_float64
 from avalanche_sd.projector import Projector, core_of
 
 

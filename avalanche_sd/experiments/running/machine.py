@@ -14,7 +14,7 @@ import torch
 from avalanche_sd import __version__
 from avalanche_sd.errors import InputError
 from avalanche_sd.experiments.running import torchrun
-from avalanche_sd.maths.linalg import float64_device
+from avalanche_sd.maths.tensors import float64_device
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

@@ -15,7 +15,7 @@ from avalanche_sd.engine.layers.norms import norm_tensors
 from avalanche_sd.engine.selection import excluded_names
 from avalanche_sd.engine.state import damaged
 from avalanche_sd.errors import InputError, setting
-from avalanche_sd.maths.linalg import to_cpu_float64, upload
+from avalanche_sd.maths.tensors import to_cpu_float64, upload
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.module_tree import modules_of, parameters_of, tensors_of
 from avalanche_sd.utils.settings import NonNegative

@@ -11,7 +11,7 @@ from avalanche_sd.engine.batches.runner import BatchRunner, nothing_arrived
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.engine.override import WeightOverride
 from avalanche_sd.errors import NumericalError
-from avalanche_sd.maths.linalg import to_cpu_float64
+from avalanche_sd.maths.tensors import to_cpu_float64
 from avalanche_sd.utils.distributed import Peers
 from avalanche_sd.utils.eval_mode import evaluating
 from avalanche_sd.utils.nested import tensors_in

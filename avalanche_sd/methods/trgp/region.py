@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from avalanche_sd.maths.bases import stack
-from avalanche_sd.maths.linalg import upload
+from avalanche_sd.maths.tensors import upload
 
 
 class Region:
