@@ -3,7 +3,6 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from itertools import product
 from pathlib import Path
 
 import torch
@@ -11,15 +10,13 @@ from tabulate import tabulate
 
 from avalanche_sd.errors import InputError, NumericalError, suggest
 from avalanche_sd.experiments.checking import guarantee, step_time
+from avalanche_sd.experiments.checking.cases import CASES, Case
 from avalanche_sd.experiments.checking.guarantee import Precision
 from avalanche_sd.experiments.reports.formats import escape_markdown
 from avalanche_sd.experiments.running import machine
-from avalanche_sd.methods import METHODS
 from avalanche_sd.plugins.mixed_precision import computes_in
 from avalanche_sd.utils import atomic_files
-from avalanche_sd.utils.variant import Variant
 
-VARIANTS = {str(each): each for each in map(Variant._make, product(METHODS, (False, True)))}
 PRECISIONS = {
     "float32": Precision(tf32=False, autocast=False),
     "TF32": Precision(tf32=True, autocast=False),
@@ -48,21 +45,19 @@ _LEGEND = (
 def check(device_name: str | None, methods: Sequence[str], out: Path | None) -> None:
     """Print the table and write it to ``out``. Raise ``NumericalError`` if a method has failed."""
     device = machine.choose_device(device_name)
-    if unknown := [name for name in methods if name not in VARIANTS]:
-        raise InputError(
-            f"--methods: unknown method {unknown[0]!r}. {suggest(unknown[0], VARIANTS)}"
-        )
+    if unknown := [name for name in methods if name not in CASES]:
+        raise InputError(f"--methods: unknown method {unknown[0]!r}. {suggest(unknown[0], CASES)}")
     if out is not None and out.exists() and not _is_own(out):
         raise InputError(f"--out: {out} exists, and is no table of this command. Choose another.")
 
     machine.make_current(device)
-    naive_seconds: dict[bool, float] = {}
+    naive_seconds: dict[type, float] = {}
     rows = []
-    for name in methods or VARIANTS:
+    for name in methods or CASES:
         print(f"Checking {name}", file=sys.stderr)
         try:
             with warnings.catch_warnings(action="ignore"):
-                rows.append([name, *_measure(VARIANTS[name], device, naive_seconds)])
+                rows.append([name, *_measure(CASES[name], device, naive_seconds)])
         except Exception as error:  # a bug report needs the other methods too
             reason = escape_markdown(f"{type(error).__name__}: {error}"[:300])
             rows.append([name, *[""] * (len(_COLUMNS) - 2), reason])
@@ -77,13 +72,13 @@ def check(device_name: str | None, methods: Sequence[str], out: Path | None) -> 
         raise NumericalError(f"{', '.join(failed)} failed on {device}. Please report this table.")
 
 
-def _measure(variant: Variant, device: torch.device, naive_seconds: dict[bool, float]) -> list[str]:
+def _measure(case: Case, device: torch.device, naive_seconds: dict[type, float]) -> list[str]:
     outcomes = {
-        name: guarantee.trial(variant, device, each)
+        name: guarantee.trial(case, device, each)
         for name, each in PRECISIONS.items()
         if each.plugin is None or computes_in(device, each.plugin)
     }
-    reference = guarantee.trial(variant, torch.device("cpu"), PRECISIONS["float32"])
+    reference = guarantee.trial(case, torch.device("cpu"), PRECISIONS["float32"])
     drifts = [outcome.drift for outcome in outcomes.values() if outcome.drift is not None]
     errors = {name: outcome.step_error for name, outcome in outcomes.items()}
     figures = {
@@ -97,13 +92,13 @@ def _measure(variant: Variant, device: torch.device, naive_seconds: dict[bool, f
     figures["Against CPU"] = from_cpu, MOST_FROM_CPU
     failed = [name for name, (figure, most) in figures.items() if not figure <= most]
 
-    if (adam := guarantee.uses_adam(variant)) not in naive_seconds:
-        naive_seconds[adam] = step_time.step_seconds(variant, device, projects=False)
-    seconds = step_time.step_seconds(variant, device, projects=True)
+    if case.optimizer not in naive_seconds:
+        naive_seconds[case.optimizer] = step_time.step_seconds(case, device, projects=False)
+    seconds = step_time.step_seconds(case, device, projects=True)
     return [
         *(f"{figures[name][0]:.0e}" if name in figures else "" for name in _COLUMNS[1:-3]),
         f"{1000 * seconds:.1f}",
-        f"{seconds / naive_seconds[adam]:.2f}",
+        f"{seconds / naive_seconds[case.optimizer]:.2f}",
         f"FAILED: {', '.join(failed)}" if failed else "ok",
     ]
 

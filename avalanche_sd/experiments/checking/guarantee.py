@@ -15,17 +15,13 @@ from avalanche.training import Naive
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from avalanche_sd.experiments.checking.cases import Case
 from avalanche_sd.experiments.checking.step_check import StepCheck
 from avalanche_sd.maths.precision import without_tf32
-from avalanche_sd.methods import METHODS, GPMMethod
-from avalanche_sd.methods.decoupling import SpaceDecoupling
 from avalanche_sd.plugins import MixedPrecision, ProjectionPlugin
 from avalanche_sd.projector import Projector
-from avalanche_sd.utils.variant import Variant
 
 TASKS, EXAMPLES, STEPS = 3, 4, 5
-#: The methods whose old outputs stay as they are, if SD is off and the threshold is 1.
-_EXACT = ("gpm", "trgp", "inflora")
 _Batch = tuple[Tensor, Tensor]
 
 
@@ -60,36 +56,21 @@ class _Network(nn.Module):
         return self.heads[task](self.hidden(features).tanh())
 
 
-def uses_adam(variant: Variant) -> bool:
-    return not issubclass(METHODS[variant.name], GPMMethod)
-
-
-def settings_of(variant: Variant) -> dict[str, Any]:
-    """Return settings under which every part of the method takes part in a short run."""
-    own: dict[str, dict[str, Any]] = {"trgp": {"trust": 0.0}, "adns": {"head_epochs": 1}}
-    decoupling = SpaceDecoupling() if variant.decoupled else None
-    return {"decoupling": decoupling, **own.get(variant.name, {})}
-
-
-def trial(variant: Variant, device: torch.device, precision: Precision) -> Outcome:
+def trial(case: Case, device: torch.device, precision: Precision) -> Outcome:
     """Train three tasks, from the same weights and data on every device."""
     torch.default_generator.manual_seed(0)
-    model, is_exact = _Network().to(device), variant.name in _EXACT and not variant.decoupled
+    model = _Network().to(device)
     tasks = [
         (torch.randn(EXAMPLES, 16, 7, 7).to(device), torch.arange(EXAMPLES).to(device))
         for _ in range(TASKS)
     ]
-    settings = settings_of(variant)
-    if is_exact:
-        settings["threshold"] = 1.0
-    plugin = ProjectionPlugin(variant.name, **settings)
+    settings = case.settings | ({"threshold": 1.0} if case.is_exact else {})
+    plugin = ProjectionPlugin(case.method, **settings)
     projector, plugin.projector.model = plugin.projector, model
-    optimizer = (torch.optim.Adam if uses_adam(variant) else torch.optim.SGD)(
-        model.parameters(), 0.01
-    )
+    optimizer = case.optimizer(model.parameters(), 0.01)
     steps = StepCheck(projector, optimizer)
     if precision.plugin is None:
-        learn = partial(_learn, projector, optimizer, steps, precision.autocast)
+        learn = partial(_learn, projector, optimizer, steps, precision)
     else:
         plugins = [MixedPrecision(precision.plugin), _Checking(steps), plugin]
         arguments = {"train_mb_size": EXAMPLES, "train_epochs": STEPS, "evaluator": None}
@@ -110,7 +91,7 @@ def trial(variant: Variant, device: torch.device, precision: Precision) -> Outco
     projector.detach()
     return Outcome(
         float(torch.tensor(steps.errors).max()) if steps.errors else None,
-        drift if is_exact else None,
+        drift if case.is_exact else None,
         remembered[-1] - start,
     )
 
@@ -123,7 +104,7 @@ def _learn(
     projector: Projector,
     optimizer: torch.optim.Optimizer,
     steps: StepCheck,
-    autocast: bool,
+    precision: Precision,
     batch: _Batch,
     task: int,
 ) -> None:
@@ -134,17 +115,21 @@ def _learn(
 
     projector.attach(optimizer)
     projector.begin_task([batch], forward=forward)
-    for _ in range(STEPS):
+    for step in range(STEPS):
         optimizer.zero_grad()
         # Unlike float16, bfloat16 needs no gradient scaler.
-        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=autocast):
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=precision.autocast):
             with projector.task(task):
                 output = forward(batch)
             loss = nn.functional.cross_entropy(output, labels)
             loss = loss + projector.penalty(batch, output, forward=forward)
         steps.before_backward(loss)
-        loss.backward()
-        optimizer.step()
+        # The fast path's gradient is exact, so it equals the formula's only where none is rounded.
+        if step % 2 and not (precision.tf32 or precision.autocast):
+            projector.step(optimizer, loss)
+        else:
+            loss.backward()
+            optimizer.step()
         steps.after_step()
     projector.end_task([batch], forward=forward)
     projector.remember([batch], forward=forward)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from avalanche_sd.engine.layers import Layer, find_layers
+from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.tensors import to_cpu_float64
 from avalanche_sd.projector import Projector, core_of
 
@@ -40,13 +41,21 @@ class StepCheck:
         for name, gradient in self._gradients.items() if self._unconstrained else ():
             (constraint,) = self._protection.constraints[name]
             raw = -rate * gradient if is_sgd else self._unconstrained[name] - before[name]
-            removed = raw @ constraint.basis * constraint.strengths @ constraint.basis.T
-            error = (after[name] - before[name] - constraint.gain * (raw - removed)).norm()
+            error = (after[name] - before[name] - _constrained(raw, constraint)).norm()
             rounding = torch.finfo(torch.float32).eps * before[name].norm()
             self.errors.append(float((error - rounding).clamp(min=0) / raw.norm()))
 
     def _values(self) -> dict[str, Tensor]:
         return {name: _matrix(layer, layer.parameters) for name, layer in self._layers.items()}
+
+
+def _constrained(step: Tensor, constraint: Constraint) -> Tensor:
+    """Apply the formula of ``Constraint``, without the code that training uses for it."""
+    components = step @ constraint.basis
+    removed = components * constraint.strengths
+    if (outputs := constraint.outputs) is not None:
+        removed += outputs @ (outputs.T @ components * (constraint.pairs - constraint.strengths))
+    return constraint.gain * (step - removed @ constraint.basis.T)
 
 
 def _matrix(layer: Layer, tensors: list[Any]) -> Tensor:

@@ -10,12 +10,12 @@ from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive
 
 from avalanche_sd.data.images import DataSet, Images
-from avalanche_sd.experiments.checking.guarantee import TASKS, settings_of, uses_adam
+from avalanche_sd.experiments.checking.cases import Case
+from avalanche_sd.experiments.checking.guarantee import TASKS
 from avalanche_sd.models import ReducedResNet18
 from avalanche_sd.plugins import ProjectionPlugin
 from avalanche_sd.streams import TensorBatches
 from avalanche_sd.streams.tasks import Normalisation, split_classes
-from avalanche_sd.utils.variant import Variant
 
 BATCH, SIZE, WIDTH, STEPS = 32, 32, 20, 2
 #: The last task's epochs, by whether the device is the CPU. The first only warms up.
@@ -34,17 +34,16 @@ class _Stopwatch(SupervisedPlugin):
         self.seconds.append(_now(strategy.device) - self._start)
 
 
-def step_seconds(variant: Variant, device: torch.device, projects: bool) -> float:
+def step_seconds(case: Case, device: torch.device, projects: bool) -> float:
     """Return the time of a step on the third task, or that of Naive with the same optimizer."""
     torch.default_generator.manual_seed(0)
     model, stopwatch = ReducedResNet18(TASKS, size=SIZE, width=WIDTH).to(device), _Stopwatch()
-    kind = torch.optim.Adam if uses_adam(variant) else torch.optim.SGD
     plugins = [TensorBatches(), stopwatch]
     if projects:
-        plugins.append(ProjectionPlugin(variant.name, samples=BATCH, **settings_of(variant)))
+        plugins.append(ProjectionPlugin(case.method, samples=BATCH, **case.settings))
     strategy = Naive(
         model=model,
-        optimizer=kind(model.parameters(), 1e-4),  # too low to learn, so no gradient vanishes
+        optimizer=case.optimizer(model.parameters(), 1e-4),  # too low for a gradient to vanish
         train_mb_size=BATCH,
         device=device,
         plugins=plugins,

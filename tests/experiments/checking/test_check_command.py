@@ -7,8 +7,15 @@ import torch
 
 from avalanche_sd.cli import main
 from avalanche_sd.engine.enforcement import step_plan
-from avalanche_sd.experiments.checking import PRECISIONS, VARIANTS, guarantee, step_time
+from avalanche_sd.experiments.checking import (
+    CASES,
+    MOST_PLUGIN_ERROR,
+    PRECISIONS,
+    guarantee,
+    step_time,
+)
 from avalanche_sd.maths.operator import Operator
+from avalanche_sd.maths.pairs import PairTerm
 from tests.support.fake_device import FAKE, FakeDevice
 
 
@@ -25,8 +32,8 @@ def rows_of(text):
 
 
 def test_the_methods_pass(device, tmp_path, capsys):
-    """On the CPU, other tests compare every method with its formula, so three are enough here."""
-    names = ["trgp", "adns-sd", "inflora"] if device.type == "cpu" else list(VARIANTS)
+    """On the CPU, other tests compare every method with its formula, so four are enough here."""
+    names = ["trgp", "gpm-two-sided", "adns-sd", "inflora"] if device.type == "cpu" else list(CASES)
     out = tmp_path / "new" / "check.md"
     assert (
         main(["check", "--device", device.type, "--out", str(out), "--methods", ",".join(names)])
@@ -51,6 +58,14 @@ def test_a_projection_that_is_rounded_fails(monkeypatch, capsys):
     assert rows["adam-nscl-sd"]["Result"].startswith("FAILED: float32")
 
 
+@pytest.mark.parametrize("path", ["of_update", "of_product"])
+def test_a_two_sided_step_without_its_output_side_fails(path, monkeypatch):
+    factors = getattr(PairTerm, path)
+    monkeypatch.setattr(PairTerm, path, lambda *a: [0 * each for each in factors(*a)])
+    outcome = guarantee.trial(CASES["gpm-two-sided"], torch.device("cpu"), PRECISIONS["float32"])
+    assert outcome.step_error > MOST_PLUGIN_ERROR
+
+
 def test_an_error_goes_into_the_table_as_text(monkeypatch, capsys):
     def refuse(device):
         raise RuntimeError("no <b>kernel</b> | here\n")
@@ -67,11 +82,11 @@ def test_bad_input_is_refused_and_nothing_is_overwritten(tmp_path, capsys):
     assert "gpm" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["trgp-sd", "adns-sd"])
+@pytest.mark.parametrize("name", ["trgp-sd", "trgp-two-sided", "adns-sd"])
 def test_the_trial_runs_on_another_device(name, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which it lacks
-    variant, precision = VARIANTS[name], PRECISIONS["float32"]
+    case, precision = CASES[name], PRECISIONS["float32"]
     with FakeDevice():
-        there = guarantee.trial(variant, FAKE, precision)
-    here = guarantee.trial(variant, torch.device("cpu"), precision)
+        there = guarantee.trial(case, FAKE, precision)
+    here = guarantee.trial(case, torch.device("cpu"), precision)
     assert guarantee.relative_difference(there.learned, here.learned) < 1e-3
