@@ -2,8 +2,6 @@
 
 import reprlib
 from collections.abc import Iterable
-from copy import deepcopy
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,22 +84,11 @@ def parse_override(text: str, many: bool = False) -> tuple[str, Any]:
     return ".".join(names), parts[0]
 
 
-@cache
-def _shipped(path: Path) -> Document:
-    """Return a preset's own keys. A comparison asks for the same few for each of its runs."""
-    return read(path) if path.is_file() else presets.derived_document(path)
-
-
 def _resolve(path: Path, children: tuple[Path, ...], budget: yaml_text.Budget) -> Source:
     """Return the config at ``path`` merged with its parents. ``children`` are what extends it."""
     if (place := path.resolve()) in children:
         raise InputError(f"{path} extends itself, directly or not. Break the loop.")
-    folder = path.parent.resolve()
-    if folder.parent == presets.ROOT:
-        budget.spend(_LEAST_BYTES, str(path))
-        own = deepcopy(_shipped(folder / path.name))
-    else:
-        own = read(path, budget)
+    own = read(path, budget) if path.is_file() else presets.derived_document(path)
     parents = own.pop("extends", None) or []
     document, written, preset = Source({}, {}, "")
     for parent in parents if isinstance(parents, list) else [parents]:
@@ -110,7 +97,7 @@ def _resolve(path: Path, children: tuple[Path, ...], budget: yaml_text.Budget) -
         found = _resolve(presets.find_config(str(parent), path.parent), (*children, place), budget)
         document = merge(document, found.document)
         written, preset = merge(written, found.written), found.preset or preset
-    if folder.parent != presets.ROOT:
+    if (folder := path.parent.resolve()).parent != presets.ROOT:
         written = merge(written, own)
     elif (name := f"{folder.name}/{path.stem}") in presets.presets():
         preset = name
