@@ -69,7 +69,7 @@ class OutputGradients:
     def covariances(self) -> dict[str, list[Covariance]]:
         """Return one covariance per group, for the layers in which every group got gradients."""
         passes = min(MOST_PASSES, math.ceil(FEWEST_ROWS / max(1, self._rows)))
-        for batch, mask in self._few if passes > 1 else ():
+        for batch, mask in self._few:
             self._pass(batch, mask, draws=passes - 1)
         result: dict[str, list[Covariance]] = defaultdict(list)
         for name, group in sorted(self._sums, key=lambda key: (key[0], key[1] or 0)):

@@ -80,6 +80,8 @@ class SoftDrift:
         #: Flat lists of the views and of their sums, which hold while no parameter moves in memory.
         self._lists: tuple[list[Tensor], list[Tensor]] = [], []
         self._addresses: list[int] | None = None
+        #: The watches that are not in those lists, as their rows are computed anew in each step.
+        self._two_sided: list[_Watch] = []
         self._is_updating = False
         self._replaced: list[str] = []
 
@@ -124,7 +126,10 @@ class SoftDrift:
                 watch.trained = list(map(Tensor.to, watch.trained, watch.rows()))
             self._addresses = addresses
             self._lists = _flat([watch for watch in watches if watch.direction is None])
-        rows, sums = _flat([watch for watch in watches if watch.direction is not None])
+            self._two_sided = [watch for watch in watches if watch.direction is not None]
+        if not self._two_sided:
+            return self._lists
+        rows, sums = _flat(self._two_sided)
         return self._lists[0] + rows, self._lists[1] + sums
 
     def __getstate__(self) -> dict[str, object]:
