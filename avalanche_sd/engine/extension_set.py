@@ -74,6 +74,9 @@ class ExtensionSet:
     def resumes_within_a_task(self) -> bool:
         return all(extension.resumes_within_a_task for extension in self._extensions.values())
 
+    def has(self, kind: type[Extension]) -> bool:
+        return any(isinstance(extension, kind) for extension in self._extensions.values())
+
     def with_hook(self, hook: str) -> list[str]:
         """Return the class names of the extensions that override this hook."""
         return [type(self._extensions[key]).__name__ for key in self._with[hook]]

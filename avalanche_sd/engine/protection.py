@@ -40,6 +40,8 @@ class Protection:
         self.bound: nn.Module | None = None
         self.state = State()
         self.constraints: Constraints = {}
+        #: Whether every direction of every constraint is hard.
+        self.is_hard = True
         self.drift = DriftDetector(installed)
         #: For each module that is treated as if ``exclude`` named it, what a report says of it.
         self.exemptions: dict[str, str] = {}
@@ -95,6 +97,8 @@ class Protection:
         self.set(state, constraints)
 
     def set(self, state: State, constraints: Constraints) -> None:
+        if constraints is not self.constraints:
+            self.is_hard = all(each.is_hard for groups in constraints.values() for each in groups)
         self.state, self.constraints = state, constraints
         self._extensions.bind(self.bound, state, constraints)
 

@@ -20,6 +20,7 @@ from avalanche_sd import (
     GPMPlugin,
     InputError,
     SpaceDecoupling,
+    WeightMerging,
     load_checkpoint,
     load_run,
     save_checkpoint,
@@ -154,6 +155,10 @@ class Halved(GPMMethod):
         return Constraint(memory["basis"], super().constrain(memory).strengths / 2)
 
 
+class OwnMerging(WeightMerging):
+    pass
+
+
 @pytest.mark.filterwarnings("ignore:.*are not protected")
 @pytest.mark.parametrize(
     ("settings", "ridge"),
@@ -164,6 +169,8 @@ class Halved(GPMMethod):
         ({"hold_norms": False}, 0.1),
         ({"method": "sgp", "alpha": 1}, 0.1),
         ({"method": Halved}, 0.1),
+        ({"extensions": [WeightMerging(coefficient="1/t")]}, 0.1),
+        ({"extensions": [OwnMerging(coefficient="1/t")]}, 0.1),
     ],
 )
 def test_drift_is_corrected_unless_a_hard_projection_holds_every_layer(settings, ridge):
