@@ -64,7 +64,7 @@ def trial(case: Case, device: torch.device, precision: Precision) -> Outcome:
         (torch.randn(EXAMPLES, 16, 7, 7).to(device), torch.arange(EXAMPLES).to(device))
         for _ in range(TASKS)
     ]
-    settings = case.settings | ({"threshold": 1.0} if case.is_exact else {})
+    settings = {**case.settings, "threshold": 1.0} if case.is_exact else case.settings
     plugin = ProjectionPlugin(case.method, **settings)
     projector, plugin.projector.model = plugin.projector, model
     optimizer = case.optimizer(model.parameters(), 0.01)
