@@ -54,11 +54,11 @@ best:
         cifar100-10-short/gpm train.lr=0.2 train.head_lr=0.02
         method.threshold=0.9 method.threshold_step=0
     - {run: cifar100-10-short/best}
+    - {run: cifar100-10/best method.softness=0.001 method.two_sided=false}
     - {run: cifar100-10/best train.epochs=12 method.name=gpm}
     - run: >-
         cifar100-10/best train.epochs=12 method.name=gpm
-        method.softness=0.003 method.two_sided=true
-    - {run: cifar100-10/best method.softness=0.003 method.two_sided=true}
+        method.softness=0.001 method.two_sided=false
 
 class-incremental:
   columns: [Arguments, Seeds, Last, Average, BWT, Last by seed]
