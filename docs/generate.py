@@ -125,7 +125,9 @@ def _hooks_page() -> Iterator[str]:
     yield _members(Constraint, ["basis", "strengths", "gain", "outputs", "pair_strengths"])
     yield "## What an extension overrides"
     yield "A task meets the hooks in this order."
-    yield _members(Extension, [*Extension.overridable, "resumes_within_a_task"])
+    yield _members(
+        Extension, [*Extension.overridable, "resumes_within_a_task", "moves_old_outputs"]
+    )
     internal = {"state", "runner", "data", "added", "trainer"}
     for kind in (Context, Task, Step):
         yield f"### {kind.__name__}"

@@ -33,6 +33,9 @@ class Extension(Settings):
     #: Set this if no step leaves anything in ``scratch`` or ``cache`` that a later one reads. A run
     #: is then also saved between epochs, about once a minute, and not only after each task.
     resumes_within_a_task: ClassVar[bool] = False
+    #: Set this if ``end_task`` changes the model's outputs on old tasks. The class-incremental
+    #: classifier then corrects its statistics for drift by default.
+    moves_old_outputs: ClassVar[bool] = False
 
     overridable: ClassVar = (*HOOKS, "needs_calls")
 

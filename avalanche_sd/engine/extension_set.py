@@ -74,8 +74,9 @@ class ExtensionSet:
     def resumes_within_a_task(self) -> bool:
         return all(extension.resumes_within_a_task for extension in self._extensions.values())
 
-    def has(self, kind: type[Extension]) -> bool:
-        return any(isinstance(extension, kind) for extension in self._extensions.values())
+    @property
+    def moves_old_outputs(self) -> bool:
+        return any(extension.moves_old_outputs for extension in self._extensions.values())
 
     def with_hook(self, hook: str) -> list[str]:
         """Return the class names of the extensions that override this hook."""

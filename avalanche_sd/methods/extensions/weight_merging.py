@@ -26,6 +26,7 @@ class WeightMerging(Extension):
     the sum of the earlier tasks'. ``"1/t"`` is one over the task's number, and stores no ``Λ``."""
 
     resumes_within_a_task: ClassVar[bool] = True
+    moves_old_outputs: ClassVar[bool] = True
 
     def end_task(self, task: Task) -> None:
         if task.tasks:

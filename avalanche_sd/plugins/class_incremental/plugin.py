@@ -14,7 +14,6 @@ from avalanche_sd.engine.core import Core
 from avalanche_sd.errors import InputError, setting
 from avalanche_sd.maths.class_statistics import ClassStatistics, drift_map
 from avalanche_sd.methods.decoupling import Decoupled
-from avalanche_sd.methods.extensions.weight_merging import WeightMerging
 from avalanche_sd.plugins.backlog import DEFAULT_INTERVAL, Backlog
 from avalanche_sd.plugins.class_incremental import features
 from avalanche_sd.plugins.class_incremental.criteria import check_criterion, trains_all_logits
@@ -303,8 +302,8 @@ class ClassIncrementalPlugin(SupervisedPlugin, supports_distributed=True):  # ty
         frees_norms = type(method).model_fields["hold_norms"].default and not method.hold_norms
         is_partial = frees_norms or set(method.exclude) - {self._head}
         is_soft = not protection.is_hard or isinstance(protection.rule, Decoupled)
-        is_merged = plugin.core.extensions.has(WeightMerging)
-        return AUTOMATIC_RIDGE if is_partial or is_soft or is_merged else None
+        is_moved = plugin.core.extensions.moves_old_outputs
+        return AUTOMATIC_RIDGE if is_partial or is_soft or is_moved else None
 
     def _look_ahead(self, strategy: SupervisedTemplate, new: set[int]) -> None:
         """Take the features or the weights before training, if a setting needs them."""
