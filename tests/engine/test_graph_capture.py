@@ -29,9 +29,11 @@ from tests.support.training import (
 
 OPTIONS = {"trgp": {"trust": 0.0}, "adns": {"head_epochs": 1}}
 OPTIMIZERS = {
-    "sgd": lambda parameters: SGD(parameters, torch.tensor(0.05), fused=True),
-    "decay": lambda parameters: SGD(parameters, torch.tensor(0.05), 0.9, 0, 1e-3, fused=True),
-    "adam": lambda parameters: Adam(parameters, torch.tensor(0.01), fused=True),
+    "sgd": lambda parameters, one: SGD(parameters, 0.05 * one, fused=True),
+    "decay": lambda parameters, one: SGD(parameters, 0.05 * one, 0.9, 0, 1e-3, fused=True),
+    "adam": lambda parameters, one: Adam(
+        parameters, 0.01 * one, fused=True, capturable=one.is_cuda
+    ),
 }
 pytestmark = pytest.mark.filterwarnings("ignore:These layers are full")
 
@@ -62,6 +64,18 @@ class Graph(TorchDispatchMode):
                     old.copy_(new)
 
 
+def captured(step, device):
+    """Takes the step, and returns a graph that takes it again."""
+    if device.type == "cpu":
+        with Graph() as graph:
+            step()
+        return graph
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    graph.replay()  # capturing alone runs nothing
+    return graph
+
+
 def network():
     convolutions = nn.Conv1d(4, 4, 3, padding=1), nn.BatchNorm1d(4), nn.Conv1d(4, 4, 3, padding=1)
     head = nn.Flatten(), nn.Linear(24, 48), nn.Tanh(), nn.Linear(48, 3)
@@ -69,16 +83,20 @@ def network():
 
 
 @in_pairs(method=METHODS, optimizer=OPTIMIZERS, decoupling=[None, SpaceDecoupling()])
-def test_replayed_steps_equal_eager_ones_bit_for_bit(method, optimizer, decoupling):
-    start, old, batches = network(), random_task(2), [random_task() for _ in range(7)]
+def test_replayed_steps_equal_eager_ones_bit_for_bit(
+    method, optimizer, decoupling, device, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    start, old = network().to(device), random_task(2, device=device)
+    batches = [random_task(device=device) for _ in range(7)]
 
     def trained(replays):
         model = copy.deepcopy(start)
-        stepper = OPTIMIZERS[optimizer](model.parameters())
+        stepper = OPTIMIZERS[optimizer](model.parameters(), torch.ones((), device=device))
         projector = Projector(model, method, decoupling=decoupling, **OPTIONS.get(method, {}))
         learn(projector, stepper, [[old]])
         projector.begin_task(batches[:1])
-        (x, y), graph = copy.deepcopy(batches[0]), Graph()
+        (x, y), graph = copy.deepcopy(batches[0]), None
 
         def step():
             stepper.zero_grad()
@@ -92,10 +110,9 @@ def test_replayed_steps_equal_eager_ones_bit_for_bit(method, optimizer, decoupli
             if index == 5:
                 stepper.param_groups[0]["lr"].mul_(0.3)
             if index == 2 and replays:  # after two steps to warm up
-                with graph:
-                    step()
+                graph = captured(step, device)
             else:
-                graph.replay() if index > 2 and replays else step()
+                graph.replay() if graph else step()
         trained = weights(model)
         projector.end_task(batches[:1])
         projector.remember(batches[:1])  # which would warn, if it took the replays for drift
@@ -150,7 +167,9 @@ def test_a_strategys_step_replays_under_a_schedule(method, monkeypatch):
             method, decoupling=SpaceDecoupling(), **OPTIONS.get(method, {})
         )
         plugins = [TensorBatches(), TrainingProtocol(schedule="cosine"), projection, logged]
-        optimizer = OPTIMIZERS["adam" if method == "adns" else "sgd"](model.parameters())
+        optimizer = OPTIMIZERS["adam" if method == "adns" else "sgd"](
+            model.parameters(), torch.ones(())
+        )
         strategy = build(kind, model, optimizer, train_mb_size=5, plugins=plugins)
         strategy.train(stream[0])
         train_without_ending(strategy, stream[1])

@@ -129,6 +129,7 @@ def _train(
     from avalanche_sd.experiments.running.setup import Setup
 
     machine.keep_freed_memory()
+    machine.repeat_convolutions_exactly()
     setup = Setup(config, data, device)
     setup.announce_data()
     with ExitStack() as stack:

@@ -47,6 +47,14 @@ def make_current(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
+def repeat_convolutions_exactly() -> None:
+    """Keep cuDNN from algorithms that add in a varying order, so that a seed fixes the result.
+
+    This affects the whole process, so only the command line calls it.
+    """
+    torch.backends.cudnn.deterministic = True
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from returning freed memory to the kernel.
 

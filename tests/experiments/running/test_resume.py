@@ -201,6 +201,28 @@ def test_augmentation_running_statistics_and_the_teacher_survive(tmp_path, monke
     assert_same_run("whole", "parts")
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.parametrize(
+    "words",
+    [
+        "cifar100-10-short/trgp-sd",
+        "cifar100-10-short/trgp-sd train.precision=bfloat16 model={name:reduced-resnet18}",
+        "cifar100-10-short/adns-sd train.precision=float16",
+        "cifar100-10/best",
+    ],
+)
+def test_convolutional_networks_resume_bit_for_bit_on_cuda(words, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+    data = write_cifar_pickles(tmp_path / "data", per_class=(20, 1))
+    words = ["run", *(word.replace(":", ": ") for word in words.split()), "train.epochs=3"]
+    words += ["benchmark.first_tasks=2", f"--data={data}", "--device=cuda", "--out"]
+    assert main([*words, "whole"]) == 0
+    interrupt(monkeypatch, 2, 3)
+    assert main([*words, "parts"]) == 130
+    assert main([*words, "parts"]) == 0
+    assert_same_run("whole", "parts")
+
+
 @pytest.mark.slow
 def test_a_kill_between_any_two_changes_to_the_folder(monkeypatch):
     """The folder is copied as it stands before each rename, partial files and all."""
