@@ -129,6 +129,6 @@ class Protection:
                 self._warnings_given.add(concern)
 
     def algebra(self) -> AbstractContextManager[None]:
-        """Have large matrices decomposed on the model's device."""
+        """Have large matrices decomposed and multiplied on the model's device."""
         parameter = None if self.bound is None else next(self.bound.parameters(), None)
         return decomposing_on(torch.device("cpu") if parameter is None else parameter.device)

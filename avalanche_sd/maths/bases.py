@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.maths.linalg import complement, eigh, orthonormalise
+from avalanche_sd.maths.linalg import complement, eigh, orthonormalise, product, rejection
 from avalanche_sd.maths.ranks import NOISE, numerical_rank
 
 MIN_COSINE = 0.999
@@ -36,7 +36,7 @@ def extend(basis: Tensor, columns: Tensor) -> Tensor:
     """
     # Orthogonalise twice, since one pass leaves rounding errors in nearly dependent columns.
     for _ in range(2):
-        columns = orthonormalise(columns - basis @ (basis.T @ columns))
+        columns = orthonormalise(rejection(columns, basis))
     return torch.cat([basis, columns], dim=1)
 
 
@@ -50,7 +50,7 @@ def intersect_with_cosines(
 ) -> tuple[Tensor, Tensor]:
     """The intersection, and the principal cosines of the two subspaces, largest first."""
     shared, _, cosines = _split_by_angle(second, first, min_cosine)
-    return first @ orthonormalise(first.T @ shared), cosines
+    return product(first, orthonormalise(product(first.T, shared))), cosines
 
 
 def add(first: Tensor, second: Tensor, min_cosine: float) -> Tensor:
@@ -61,7 +61,7 @@ def add(first: Tensor, second: Tensor, min_cosine: float) -> Tensor:
 
 def without(whole: Tensor, part: Tensor) -> Tensor:
     """The orthogonal complement of ``part`` inside ``whole``."""
-    return whole @ complement(whole.T @ part)
+    return product(whole, complement(product(whole.T, part)))
 
 
 def stack(groups: Sequence[Tensor]) -> Tensor:
@@ -77,8 +77,8 @@ def _split_by_angle(
     basis: Tensor, other: Tensor, min_cosine: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the principal vectors of ``basis`` near ``other``, the rest, and all their cosines."""
-    overlap = other.T @ basis
-    squared_cosines, rotation = eigh(overlap.T @ overlap)
+    overlap = product(other.T, basis)
+    squared_cosines, rotation = eigh(product(overlap.T, overlap))
     near = squared_cosines >= max(min_cosine**2 - NOISE, NOISE)
     cosines = squared_cosines[: other.shape[1]].sqrt().clamp(max=1)
-    return basis @ rotation[:, near], basis @ rotation[:, ~near], cosines
+    return product(basis, rotation[:, near]), product(basis, rotation[:, ~near]), cosines

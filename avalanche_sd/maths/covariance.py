@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.weak import WeakIdKeyDictionary
 
-from avalanche_sd.maths.linalg import Spectrum, eigh, orthonormalise
+from avalanche_sd.maths.linalg import Spectrum, eigh, orthonormalise, product, rejection
 from avalanche_sd.maths.ranks import numerical_rank
 
 #: By matrix. A method stores only the matrix, and may need its eigenvalues again in ``constrain``.
@@ -37,7 +37,7 @@ class Covariance:
     @classmethod
     def of(cls, rows: Tensor) -> "Covariance":
         """Build the covariance of the ``n x d`` tensor ``rows``. It is thin if ``n < d``."""
-        return cls(rows if len(rows) < rows.shape[1] else rows.T @ rows)
+        return cls(rows if len(rows) < rows.shape[1] else product(rows.T, rows))
 
     @property
     def size(self) -> int:
@@ -51,7 +51,7 @@ class Covariance:
 
     def dense(self) -> Tensor:
         """Return ``C`` as a ``d x d`` matrix, whichever form is stored."""
-        return self.matrix.T @ self.matrix if self.is_thin else self.matrix
+        return product(self.matrix.T, self.matrix) if self.is_thin else self.matrix
 
     def trace(self) -> float:
         """Return the total energy, which is the sum of the eigenvalues."""
@@ -101,8 +101,8 @@ class Covariance:
 
         This is the covariance of the inputs after their components in the basis are removed.
         """
-        half = self.matrix - self.matrix @ basis @ basis.T
-        return Covariance(half if self.is_thin else half - basis @ (basis.T @ half))
+        half = self.matrix - product(product(self.matrix, basis), basis.T)
+        return Covariance(half if self.is_thin else rejection(half, basis))
 
     def new_directions(self, basis: Tensor) -> Spectrum:
         """Return the directions outside ``basis`` that the inputs use, strongest first.
@@ -112,11 +112,11 @@ class Covariance:
         """
         residual = self.outside(basis).spectrum()
         values, vectors = residual.leading(numerical_rank(residual.values, self.trace()))
-        return Spectrum(values, orthonormalise(vectors - basis @ (basis.T @ vectors)))
+        return Spectrum(values, orthonormalise(rejection(vectors, basis)))
 
     def energies(self, basis: Tensor) -> Tensor:
         """Return the energy ``uᵀ C u`` along each column ``u`` of the ``d x k`` basis."""
-        half = self.matrix @ basis
+        half = product(self.matrix, basis)
         return (half * (half if self.is_thin else basis)).sum(0).clamp(min=0)
 
     def spectrum(self) -> Spectrum:
@@ -147,6 +147,6 @@ class Covariance:
         The ``k`` vectors span the same subspace as ``basis``, rotated so that ``C`` is diagonal in
         them. The values are their energies, largest first.
         """
-        half = self.matrix @ basis
-        values, rotation = eigh((half if self.is_thin else basis).T @ half)
-        return Spectrum(values, basis @ rotation)
+        half = product(self.matrix, basis)
+        values, rotation = eigh(product((half if self.is_thin else basis).T, half))
+        return Spectrum(values, product(basis, rotation))

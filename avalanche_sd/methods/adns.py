@@ -9,7 +9,7 @@ from torch import Tensor
 from avalanche_sd.engine.extension import Extension
 from avalanche_sd.engine.method import Memory, Position
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.maths.linalg import eigh, orthonormalise
+from avalanche_sd.maths.linalg import eigh, orthonormalise, product
 from avalanche_sd.methods.adam_nscl import AdamNSCLMethod, Ratio
 from avalanche_sd.methods.extensions.distillation import Distillation
 from avalanche_sd.utils.settings import Count, Integer, NonNegative, Positive, Share
@@ -67,7 +67,7 @@ class AdNSMethod(AdamNSCLMethod):
 
         # The left singular vectors of two null bases side by side are the eigenvectors of the sum
         # of their projectors, and so of their complements', in the opposite order.
-        values, vectors = eigh(previous @ previous.T + current @ current.T)
+        values, vectors = eigh(product(previous, previous.T) + product(current, current.T))
         cut = values[protected - 1] if protected else torch.inf
         clear, tied = vectors[:, values > cut + TIE], vectors[:, (values - cut).abs() <= TIE]
         # At full width nearly all directions are tied, and the authors' SVD frees arbitrary ones.
@@ -75,4 +75,4 @@ class AdNSMethod(AdamNSCLMethod):
         # task needs its own seed, since the last task's draw is already protected.
         shape, generator = (total.size, protected - clear.shape[1]), torch.Generator()
         draw = tied.new_empty(shape).normal_(generator=generator.manual_seed(at.task))
-        return torch.cat([clear, tied @ orthonormalise(tied.T @ draw)], dim=1)
+        return torch.cat([clear, product(tied, orthonormalise(product(tied.T, draw)))], dim=1)

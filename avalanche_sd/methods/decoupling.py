@@ -22,7 +22,7 @@ from avalanche_sd.errors import InputError
 from avalanche_sd.maths import bases
 from avalanche_sd.maths.constraint import Constraint
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.maths.linalg import Spectrum, eigh
+from avalanche_sd.maths.linalg import Spectrum, eigh, product
 from avalanche_sd.methods.overlap import ENTRY, Overlap, energy_share, stored_overlap
 from avalanche_sd.utils.settings import NonNegative, Real, Settings, Share
 
@@ -224,6 +224,6 @@ def _restrict(
     """
     if base.is_hard and torch.equal(base.basis, historic):  # A is the identity on K
         return kept, strengths
-    half = strengths.sqrt()[:, None] * (kept.T @ base.basis) * base.strengths.sqrt()
-    values, rotation = eigh(half @ half.T)
-    return kept @ rotation, values.clamp(max=1)
+    half = strengths.sqrt()[:, None] * product(kept.T, base.basis) * base.strengths.sqrt()
+    values, rotation = eigh(product(half, half.T))
+    return product(kept, rotation), values.clamp(max=1)

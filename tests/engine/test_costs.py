@@ -179,11 +179,13 @@ def test_trgp_installs_its_hooks_once_a_task_and_takes_them_off():
 class Decompositions(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.seen = []
+        self.seen, self.large_products = [], []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func is torch.ops.aten._linalg_eigh.default:
             self.seen.append((args[0].device, len(args[0])))
+        if func is torch.ops.aten.mm.default and min(*args[0].shape, *args[1].shape) >= 128:
+            self.large_products.append(args[0].device)
         return func(*args, **kwargs or {})
 
 
@@ -208,6 +210,20 @@ def test_adam_nscl_sd_takes_three_large_decompositions_on_the_models_device(shar
     large = [(device, order) for device, order in counter.seen if order > shared]
     assert large == [(FAKE, n) for n in (size, size, 130 + shared, *[260] * bool(shared))]
     assert {tensor.device.type for tensor in tensors_in(state)} == {"cpu"}
+
+
+@pytest.mark.parametrize("method", ["gpm", "sgp", "adam-nscl", "adns"])
+def test_large_products_are_formed_on_the_models_device(method):
+    common = torch.randn(170, 400)
+    spans = [torch.cat([common, torch.randn(100, 400)]) for _ in range(3)]
+    tasks = [torch.randn(500, len(span)) @ span for span in spans]
+    with FakeDevice():
+        model = nn.Linear(400, 2, bias=False).to(FAKE)
+        projector = Projector(model, method, decoupling=SpaceDecoupling(), samples=None)
+        with Decompositions() as counter:
+            for task in tasks:
+                projector.remember([task])
+    assert set(counter.large_products) == {FAKE}
 
 
 def test_a_decomposition_that_fails_on_the_device_is_repeated_on_the_cpu(monkeypatch):
