@@ -40,8 +40,6 @@ class Protection:
         self.bound: nn.Module | None = None
         self.state = State()
         self.constraints: Constraints = {}
-        #: Whether every direction of every constraint is hard.
-        self.is_hard = True
         self.drift = DriftDetector(installed)
         #: For each module that is treated as if ``exclude`` named it, what a report says of it.
         self.exemptions: dict[str, str] = {}
@@ -54,6 +52,11 @@ class Protection:
         if self.bound is None:
             raise InputError("The projector has no model yet. Train first, or set projector.model.")
         return self.bound
+
+    @property
+    def is_hard(self) -> bool:
+        """Whether every direction of every constraint is hard."""
+        return all(each.is_hard for groups in self.constraints.values() for each in groups)
 
     def enforced(self) -> tuple[Constraints, frozenset[str]]:
         """Return what must be kept: the constraints by layer, and the names of frozen tensors."""
@@ -97,8 +100,6 @@ class Protection:
         self.set(state, constraints)
 
     def set(self, state: State, constraints: Constraints) -> None:
-        if constraints is not self.constraints:
-            self.is_hard = all(each.is_hard for groups in constraints.values() for each in groups)
         self.state, self.constraints = state, constraints
         self._extensions.bind(self.bound, state, constraints)
 

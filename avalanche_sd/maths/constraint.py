@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -97,7 +98,7 @@ class Constraint:
         """For each of the ``k`` directions, whether it is hard."""
         return (self._all_strengths() == 1).all(0)
 
-    @property
+    @cached_property
     def is_hard(self) -> bool:
         """Whether all strengths are 1, so that the update is projected orthogonally."""
         return bool(self.hard_directions.all())

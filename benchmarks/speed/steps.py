@@ -11,7 +11,7 @@ from avalanche.training.plugins import EvaluationPlugin
 
 from avalanche_sd.metrics import AccuracyMatrix, SubspaceDimensions, TrustRegions
 from avalanche_sd.protocol import TrainingProtocol
-from benchmarks.speed.cases import CASES
+from benchmarks.speed.cases import CASES, Case
 from benchmarks.speed.contestants import Contest
 from benchmarks.speed.timing import Clock, Table, operations, spread
 
@@ -22,11 +22,18 @@ PRECISIONS = "float32", "bfloat16"
 SOFT = "gpm", "trgp"
 
 
+def _case(network: str, clock: Clock) -> Case:
+    """A GPU works while the host goes on, which shows only over several steps."""
+    case = CASES[network]
+    return case if clock.device.type == "cpu" else case._replace(steps=max(case.steps, 20))
+
+
 def step(clock: Clock, networks: Sequence[str], methods: Sequence[str]) -> Table:
     yield "Network", "Method", "Naive, ms", "× Naive", "× bare loop", "× textbook", "Operations"
     for network in networks:
-        for method in (name for name in methods if name.startswith(CASES[network].methods)):
-            contest = Contest(CASES[network], method, clock.device)
+        case = _case(network, clock)
+        for method in (name for name in methods if name.startswith(case.methods)):
+            contest = Contest(case, method, clock.device)
             ours = contest.ours()
             turns = {
                 "naive": contest.epoch_of(contest.naive()),
@@ -38,7 +45,7 @@ def step(clock: Clock, networks: Sequence[str], methods: Sequence[str]) -> Table
             yield (
                 network,
                 method,
-                f"{1000 * np.median(times['naive']) / CASES[network].steps:.4g}",
+                f"{1000 * np.median(times['naive']) / case.steps:.4g}",
                 *(spread(times["ours"] / times[other]) for other in ("naive", "bare", "textbook")),
                 f"{operations(turns['ours']) / operations(turns['naive']):.2f}",
             )
@@ -46,16 +53,17 @@ def step(clock: Clock, networks: Sequence[str], methods: Sequence[str]) -> Table
 
 def soft(clock: Clock, methods: Sequence[str]) -> Table:
     yield "Method on AlexNet", "Strengths", "Naive, ms", "× Naive"
+    case = _case("alexnet", clock)
     for method, two_sided in product((name for name in methods if name in SOFT), (False, True)):
         settings = {"softness": 0.003, "two_sided": two_sided}
-        contest = Contest(CASES["alexnet"], method, clock.device, torch.float32, **settings)
+        contest = Contest(case, method, clock.device, torch.float32, **settings)
         times = clock.race(
             {"naive": contest.epoch_of(contest.naive()), "ours": contest.epoch_of(contest.ours())}
         )
         yield (
             method,
             "two-sided" if two_sided else "input side",
-            f"{1000 * np.median(times['naive']) / CASES['alexnet'].steps:.4g}",
+            f"{1000 * np.median(times['naive']) / case.steps:.4g}",
             spread(times["ours"] / times["naive"]),
         )
 
@@ -63,9 +71,7 @@ def soft(clock: Clock, methods: Sequence[str]) -> Table:
 def precision(clock: Clock, networks: Sequence[str], methods: Sequence[str]) -> Table:
     yield "Network", "Method", "Precision", "Naive, ms", "Ours, ms", "× Naive"
     for network in networks:
-        # A GPU works while the host goes on, which shows only over several steps.
-        steps = max(CASES[network].steps, 1 if clock.device.type == "cpu" else 20)
-        case = CASES[network]._replace(steps=steps)
+        case = _case(network, clock)
         for method in (name for name in methods if name.startswith(case.methods)):
             turns = {}
             for name in PRECISIONS:
@@ -75,7 +81,7 @@ def precision(clock: Clock, networks: Sequence[str], methods: Sequence[str]) -> 
             times = clock.race(turns)
             for name in PRECISIONS:
                 naive, ours = times[f"naive {name}"], times[f"ours {name}"]
-                medians = (f"{1000 * np.median(each) / steps:.3g}" for each in (naive, ours))
+                medians = (f"{1000 * np.median(each) / case.steps:.3g}" for each in (naive, ours))
                 yield network, method, name, *medians, spread(ours / naive)
 
 
@@ -99,7 +105,7 @@ def tasks(clock: Clock, methods: Sequence[str]) -> Table:
     for method in methods:
         turns = {}
         for count in (10, 100):
-            contest = Contest(CASES["alexnet"]._replace(tasks=count), method, clock.device)
+            contest = Contest(_case("alexnet", clock)._replace(tasks=count), method, clock.device)
             turns[str(count)] = contest.epoch_of(contest.ours())
         times = clock.race(turns)
         yield method, spread(times["100"] / times["10"])

@@ -1,9 +1,11 @@
 """The methods that ``check`` tests, and the settings under which it runs each."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch.optim import SGD, Adam
 
+from avalanche_sd.errors import InputError
 from avalanche_sd.methods import METHODS, GPMMethod
 from avalanche_sd.methods.decoupling import SpaceDecoupling
 from avalanche_sd.utils.variant import Variant
@@ -29,8 +31,10 @@ def _cases_of(method: str) -> dict[str, Case]:
         method: Case(method, own, is_exact=method in ("gpm", "trgp", "inflora")),
         str(Variant(method, decoupled=True)): Case(method, own | {"decoupling": SpaceDecoupling()}),
     }
-    if method in ("gpm", "trgp"):
-        cases[f"{method}-two-sided"] = Case(method, own | {"softness": 0.03, "two_sided": True})
+    two_sided = own | {"softness": 0.03, "two_sided": True}
+    with suppress(InputError):  # the method has no two-sided form
+        METHODS[method](**two_sided)
+        cases[f"{method}-two-sided"] = Case(method, two_sided)
     return cases
 
 
