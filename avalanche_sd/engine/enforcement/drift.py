@@ -5,7 +5,8 @@ No hook can prevent such changes, so they are reported with a warning.
 
 import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -100,6 +101,16 @@ class DriftDetector:
     def after_update(self) -> None:
         self._soft.after_update()
         self._last_version = self._version()
+
+    @contextmanager
+    def restoring_steps(self) -> Iterator[None]:
+        """Take what the block writes for attached steps, whose result a checkpoint has kept.
+
+        A later return to weights from before that checkpoint then counts as a rollback.
+        """
+        self.before_update()
+        yield
+        self.after_update()
 
     def after_step(self) -> None:
         self._steps += 1

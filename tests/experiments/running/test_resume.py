@@ -151,6 +151,19 @@ def test_a_plateau_and_the_best_weights_survive(monkeypatch):
     assert_same_run("whole", "parts")
 
 
+@pytest.mark.parametrize("method", ["gpm-sd", "sgp"])
+def test_best_weights_from_before_a_stop_are_not_taken_for_drift(method, monkeypatch, capsys):
+    """The first epoch is the best, and the one after the stop hardly moves the weights."""
+    observe = Rate.observe
+    monkeypatch.setattr(Rate, "observe", lambda self, _, epoch: observe(self, epoch, epoch))
+    more = ["train.schedule=steps", "train.milestones=[5]", "train.decay=1e-3", "train.keep=best"]
+    more += ["train.epochs=6", "train.lr=0.5", "benchmark.first_tasks=2"]
+    interrupt(monkeypatch, 2, 6)
+    assert main(command(method, "parts", *more)) == 130
+    assert main(command(method, "parts", *more)) == 0
+    assert "changed outside" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("stop", "expected"),
     [(None, ["00:08", "00:04"]), ("in the last epoch", ["00:04"]), ("after it", [])],
