@@ -20,10 +20,17 @@ papers:
     - {run: pmnist/trgp-sd method.decoupling.min_cosine=0.999}
     - {run: cifar100-10/gpm}
     - {run: cifar100-10/gpm-sd}
+    - run: >-
+        cifar100-10/gpm-sd
+        method.decoupling.accumulate=false method.decoupling.forced=true
     - {run: cifar100-10/trgp}
-    - {run: cifar100-10/trgp-sd}
+    - run: >-
+        cifar100-10/trgp-sd
+        method.decoupling.accumulate=false method.decoupling.forced=true
     - {run: cifar100-20/trgp}
-    - {run: cifar100-20/trgp-sd}
+    - run: >-
+        cifar100-20/trgp-sd
+        method.decoupling.accumulate=false method.decoupling.forced=true
 
 decoupling:
   columns: [Method, Arguments, Seeds, ACC, BWT, Protected, Gain by seed]
@@ -35,11 +42,14 @@ decoupling:
       run: >-
         cifar100-10-short/gpm-sd train.epochs=16
         method.decoupling.split=false method.decoupling.plasticity_epsilon=0.972
+        method.decoupling.accumulate=false method.decoupling.forced=true
     - label: The lab's rule
       run: >-
         cifar100-10-short/gpm train.epochs=16
         method.name=examples/gpm_sd_lab.py:LabGPMSD method.plain=conv1
-    - {run: cifar100-10-short/gpm-sd train.epochs=16}
+    - run: >-
+        cifar100-10-short/gpm-sd train.epochs=16
+        method.decoupling.accumulate=false method.decoupling.forced=true
     - {run: rmnist/gpm, control: true}
     - {run: rmnist/gpm-sd}
     - {run: digits/gpm, control: true}

@@ -48,7 +48,7 @@ def intersect(first: Tensor, second: Tensor, min_cosine: float) -> Tensor:
 def intersect_with_cosines(
     first: Tensor, second: Tensor, min_cosine: float
 ) -> tuple[Tensor, Tensor]:
-    """The intersection, and the principal cosines of the two subspaces, largest first."""
+    """The intersection and the principal cosines of the two subspaces, both by falling cosine."""
     shared, _, cosines = _split_by_angle(second, first, min_cosine)
     return product(first, orthonormalise(product(first.T, shared))), cosines
 

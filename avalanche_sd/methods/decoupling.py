@@ -47,6 +47,8 @@ class SpaceDecoupling(Settings):
             space, and R is truncated in proportion to the task's overlap with the earlier ones.
             With a number, R's ε applies in full. 0.999 fits the paper's table of dimensions.
         accumulate: Whether I keeps earlier tasks' overlaps too, and not only the latest.
+        forced: Whether I takes in the ``k₁ + k₂ - d`` directions that any two spaces of ``k₁`` and
+            ``k₂`` dimensions must share. ``False`` with ``accumulate`` fits the paper's table best.
         split: ``False`` leaves I empty, so that R's ε and ζ apply to all of S̄. For ablations.
     """
 
@@ -57,6 +59,7 @@ class SpaceDecoupling(Settings):
     strength: Literal["ridge", "constant"] = "ridge"
     min_cosine: Share | None = None
     accumulate: bool = False
+    forced: bool = True
     split: bool = True
 
 
@@ -157,6 +160,8 @@ class Decoupled(Rule):
         historic, own = memory["basis"], self.base.task_space(covariance, at)
         tolerance = self._tolerance(covariance, own)
         met, cosines = bases.intersect_with_cosines(historic, own, tolerance)
+        if not self.settings.forced:  # those have the cosine 1, and so come first
+            met = met[:, max(0, historic.shape[1] + own.shape[1] - len(own)) :]
         if self.settings.accumulate:
             met = bases.add(memory["stability"], met, tolerance)
         # A method may recompute S̄ rather than grow it, and I must stay inside.

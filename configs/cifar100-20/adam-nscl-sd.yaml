@@ -1,3 +1,3 @@
 extends: cifar100-20/adam-nscl
 train: {lr: 5.0e-5}
-method: {ratio: 5, decoupling: {min_cosine: 0.999}}
+method: {ratio: 5, decoupling: {min_cosine: 0.999, accumulate: true, forced: false}}

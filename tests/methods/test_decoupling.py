@@ -166,6 +166,19 @@ def test_i_and_r_split_the_historic_space(base, seed, accumulate):
             assert_inside(basis, historic)
 
 
+@pytest.mark.parametrize(("forced", "expected"), [(True, 3), (False, 1)])
+def test_directions_that_two_large_spaces_must_share_can_be_left_out(forced, expected):
+    """Two spaces of 5 in 8 dimensions share two exactly. A third is near, and the rest is not."""
+    axes = torch.linalg.qr(randn(8, 8)).Q.T
+    tilted = [axes[2] + 0.02 * axes[5], axes[3] + axes[6], axes[4] + axes[7]]
+    base = GPMMethod(threshold=1.0)
+    method = Decoupled(base=base, settings=SpaceDecoupling(min_cosine=0.999, forced=forced))
+    memory = method.empty(8)
+    for task, rows in enumerate([axes[:5], torch.stack([*axes[:2], *tilted])]):
+        memory = method.remember(memory, Covariance.of(rows), Position("layer", task))
+    torch.testing.assert_close(onto(memory["stability"]), onto(axes[3 - expected : 3].T))
+
+
 def test_the_stability_space_is_where_tasks_meet_and_it_can_accumulate():
     axes = orthonormal(SIZE, 7)
     tasks = [randn(50, 3) @ axes[:, used].T for used in ([0, 1, 2], [0, 3, 4], [3, 5, 6])]

@@ -6,7 +6,7 @@ or, if there is no such file, derived from one by a rule:
 - A baseline, such as ``pmnist/ewc``, is ``pmnist/naive`` with that method name. If
   Naive's settings suit no other baseline, the folder's ``_baselines.yaml`` takes its place.
 - A name with ``-sd``, such as ``pmnist/gpm-sd``, is ``pmnist/gpm`` with Space Decoupling on. On the
-  benchmarks of its paper, the tolerance is the one that fits the paper's table of dimensions.
+  benchmarks of its paper, the intersection is the one that fits the paper's table of dimensions.
 
 This module does not import torch, so that ``--help`` and ``list`` answer at once.
 """
@@ -28,6 +28,7 @@ _BASELINES = ("ewc", "mas", "si", "lwf", "replay", "agem", "gem", "der", "cumula
 _WITHOUT_SD = {"naive", "naive-adam", "best", "frozen", "first-task", "icarl", *_BASELINES}
 #: The benchmarks of the Space Decoupling paper. Their short protocols count too.
 _IN_SD_PAPER = {"cifar100-10", "cifar100-20", "miniimagenet-20"}
+_AS_IN_SD_PAPER = {"min_cosine": 0.999, "accumulate": True, "forced": False}
 
 
 @cache
@@ -75,7 +76,7 @@ def derived_document(path: Path) -> dict[str, Any]:
         parent = shared.name if shared.is_file() else f"{benchmark}/naive"
         return {"extends": parent, "method": {"name": method}}
     is_in_paper = benchmark.removesuffix("-short") in _IN_SD_PAPER
-    decoupling = {"min_cosine": 0.999} if is_in_paper else True
+    decoupling = dict(_AS_IN_SD_PAPER) if is_in_paper else True
     return {"extends": f"{benchmark}/{method}", "method": {"decoupling": decoupling}}
 
 

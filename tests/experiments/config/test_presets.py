@@ -62,7 +62,11 @@ def test_every_preset_parses_and_has_the_method_that_it_names():
     [
         ("pmnist/ewc", "pmnist/naive", "method.name=ewc"),
         ("digits/trgp-sd", "digits/trgp", "method.decoupling=true"),
-        ("cifar100-10-short/sgp-sd", "cifar100-10-short/sgp", "method.decoupling.min_cosine=0.999"),
+        (
+            "cifar100-10-short/sgp-sd",
+            "cifar100-10-short/sgp",
+            "method.decoupling={min_cosine: 0.999, accumulate: true, forced: false}",
+        ),
     ],
 )
 def test_a_preset_without_a_file_follows_its_rule(name, base, override, tmp_path):
@@ -188,7 +192,8 @@ def test_a_method_meets_its_baseline_on_the_same_data_and_network(name):
         }
         assert each.train.epochs == naive.train.epochs
     is_pinned = benchmark.removesuffix("-short") in IN_SD_PAPER
-    assert config.method.decoupling == SpaceDecoupling(min_cosine=0.999 if is_pinned else None)
+    pinned = SpaceDecoupling(min_cosine=0.999, accumulate=True, forced=False)
+    assert config.method.decoupling == (pinned if is_pinned else SpaceDecoupling())
 
 
 PLATEAU = {
