@@ -31,7 +31,7 @@ def _cases_of(method: str) -> dict[str, Case]:
         method: Case(method, own, is_exact=method in ("gpm", "trgp", "inflora")),
         str(Variant(method, decoupled=True)): Case(method, own | {"decoupling": SpaceDecoupling()}),
     }
-    two_sided = own | {"softness": 0.03, "two_sided": True}
+    two_sided: dict[str, Any] = own | {"softness": 0.03, "two_sided": True}
     with suppress(InputError):  # the method has no two-sided form
         METHODS[method](**two_sided)
         cases[f"{method}-two-sided"] = Case(method, two_sided)
