@@ -1,3 +1,3 @@
-extends: cifar100-10/adam-nscl
+extends: [cifar100-10/adam-nscl, _as-in-sd-paper.yaml]
 train: {lr: 5.0e-5}
-method: {ratio: 5, decoupling: {min_cosine: 0.999, accumulate: true, forced: false}}
+method: {ratio: 5}

@@ -1,2 +1,2 @@
-extends: cifar100-20/adns
-method: {ratio: 5, last_ratio: 5, decoupling: {min_cosine: 0.999, accumulate: true, forced: false}}
+extends: [cifar100-20/adns, ../cifar100-10/_as-in-sd-paper.yaml]
+method: {ratio: 5, last_ratio: 5}

@@ -1,2 +1,2 @@
-extends: miniimagenet-20/adam-nscl
-method: {ratio: 5, decoupling: {min_cosine: 0.999, accumulate: true, forced: false}}
+extends: [miniimagenet-20/adam-nscl, ../cifar100-10/_as-in-sd-paper.yaml]
+method: {ratio: 5}

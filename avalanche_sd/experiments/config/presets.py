@@ -28,7 +28,7 @@ _BASELINES = ("ewc", "mas", "si", "lwf", "replay", "agem", "gem", "der", "cumula
 _WITHOUT_SD = {"naive", "naive-adam", "best", "frozen", "first-task", "icarl", *_BASELINES}
 #: The benchmarks of the Space Decoupling paper. Their short protocols count too.
 _IN_SD_PAPER = {"cifar100-10", "cifar100-20", "miniimagenet-20"}
-_AS_IN_SD_PAPER = {"min_cosine": 0.999, "accumulate": True, "forced": False}
+_AS_IN_SD_PAPER = "../cifar100-10/_as-in-sd-paper.yaml"
 
 
 @cache
@@ -75,9 +75,9 @@ def derived_document(path: Path) -> dict[str, Any]:
         shared = path.with_name("_baselines.yaml")
         parent = shared.name if shared.is_file() else f"{benchmark}/naive"
         return {"extends": parent, "method": {"name": method}}
-    is_in_paper = benchmark.removesuffix("-short") in _IN_SD_PAPER
-    decoupling = dict(_AS_IN_SD_PAPER) if is_in_paper else True
-    return {"extends": f"{benchmark}/{method}", "method": {"decoupling": decoupling}}
+    if benchmark.removesuffix("-short") in _IN_SD_PAPER:
+        return {"extends": [f"{benchmark}/{method}", _AS_IN_SD_PAPER]}
+    return {"extends": f"{benchmark}/{method}", "method": {"decoupling": True}}
 
 
 def _stem(name: str) -> str:
