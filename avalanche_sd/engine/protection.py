@@ -20,7 +20,7 @@ from avalanche_sd.engine.selection import exempt
 from avalanche_sd.engine.state import State
 from avalanche_sd.errors import InputError, ProjectionWarning
 from avalanche_sd.maths.constraint import Constraint
-from avalanche_sd.maths.linalg import decomposing_on
+from avalanche_sd.maths.linalg import computing_on
 from avalanche_sd.utils.module_tree import names_by_id, tensors_of
 
 Constraints = Mapping[str, Sequence[Constraint]]
@@ -132,4 +132,4 @@ class Protection:
     def algebra(self) -> AbstractContextManager[None]:
         """Have large matrices decomposed and multiplied on the model's device."""
         parameter = None if self.bound is None else next(self.bound.parameters(), None)
-        return decomposing_on(torch.device("cpu") if parameter is None else parameter.device)
+        return computing_on(torch.device("cpu") if parameter is None else parameter.device)

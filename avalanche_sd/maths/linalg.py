@@ -33,7 +33,7 @@ class Spectrum(NamedTuple):
 
 
 @contextmanager
-def decomposing_on(device: torch.device) -> Iterator[None]:
+def computing_on(device: torch.device) -> Iterator[None]:
     """Decompose and multiply large matrices on this device, within the block."""
     token = _device.set(float64_device(device))
     try:

@@ -16,7 +16,7 @@ from avalanche_sd.engine.enforcement import buckets, drift
 from avalanche_sd.errors import ProjectionWarning
 from avalanche_sd.experiments.checking.step_time import random_stream
 from avalanche_sd.maths.covariance import Covariance
-from avalanche_sd.maths.linalg import decomposing_on
+from avalanche_sd.maths.linalg import SMALLEST_ON_DEVICE, computing_on
 from avalanche_sd.methods import METHODS
 from avalanche_sd.models import MLP, AlexNet, PreActResNet18, ReducedResNet18
 from avalanche_sd.streams import TensorBatches, split_cifar100
@@ -184,7 +184,10 @@ class Decompositions(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func is torch.ops.aten._linalg_eigh.default:
             self.seen.append((args[0].device, len(args[0])))
-        if func is torch.ops.aten.mm.default and min(*args[0].shape, *args[1].shape) >= 128:
+        if (
+            func is torch.ops.aten.mm.default
+            and min(*args[0].shape, *args[1].shape) >= SMALLEST_ON_DEVICE
+        ):
             self.large_products.append(args[0].device)
         return func(*args, **kwargs or {})
 
@@ -238,7 +241,7 @@ def test_a_decomposition_that_fails_on_the_device_is_repeated_on_the_cpu(monkeyp
     rows = torch.randn(150, 200, dtype=torch.float64)
     for name in ("eigh", "qr"):
         monkeypatch.setattr(torch.linalg, name, failing(getattr(torch.linalg, name)))
-    with decomposing_on(FAKE):
+    with computing_on(FAKE):
         values = Covariance.of(rows).spectrum().values
     torch.testing.assert_close(values, torch.linalg.svdvals(rows) ** 2)
 

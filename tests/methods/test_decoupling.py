@@ -169,7 +169,7 @@ def test_i_and_r_split_the_historic_space(base, seed, accumulate):
 @pytest.mark.parametrize(("forced", "expected"), [(True, 3), (False, 1)])
 def test_directions_that_two_large_spaces_must_share_can_be_left_out(forced, expected):
     """Two spaces of 5 in 8 dimensions share two exactly. A third is near, and the rest is not."""
-    axes = torch.linalg.qr(randn(8, 8)).Q.T
+    axes = orthonormal(8, 8).T
     tilted = [axes[2] + 0.02 * axes[5], axes[3] + axes[6], axes[4] + axes[7]]
     base = GPMMethod(threshold=1.0)
     method = Decoupled(base=base, settings=SpaceDecoupling(min_cosine=0.999, forced=forced))
