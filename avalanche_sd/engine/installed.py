@@ -19,7 +19,7 @@ class Scope(Enum):
     ATTACHMENT = auto()
     FROZEN_BUFFERS = auto()
     ADAPTER_LOADING = auto()
-    #: The hooks that wait for the weights that belong to a loaded state.
+    #: The hooks that notice weights being loaded, from a loaded state until the task's end.
     LOADING = auto()
     #: What makes the model treat the open tasks' parameters as its own.
     ADDED_PARAMETERS = auto()

@@ -77,6 +77,39 @@ def test_a_write_after_loading_is_noticed_but_loading_is_not(settings, state_fir
         projector.attach(torch.optim.SGD(model.parameters()))
 
 
+def resumed_late_in_a_task(settings):
+    """Also returns weights from early in that task. The steps after the stop are tiny."""
+    trained, optimizer, saved = protected(settings)
+    early = copy.deepcopy(trained.state_dict())
+    train(trained, optimizer, random_task(), 60)
+    model = small_mlp()
+    projector = Projector(model, **settings)
+    projector.load_state_dict(through_a_file(saved.state_dict()))
+    model.load_state_dict(trained.state_dict())
+    projector.attach(optimizer := torch.optim.SGD(model.parameters(), 1e-5))
+    train(model, optimizer, random_task(), 2)
+    return model, projector, early
+
+
+@every_kind
+def test_a_rollback_to_before_a_stop_is_no_drift_but_a_later_write_is(settings):
+    model, projector, early = resumed_late_in_a_task(settings)
+    model.load_state_dict(early)
+    model[2].weight.data += 0.05 * torch.randn(48, 48)
+    with pytest.warns(ProjectionWarning, match="^2 changed outside"):
+        projector.detach()
+
+
+@pytest.mark.parametrize(("kind", "later"), [("gpm", False), ("sgp", False), ("soft", True)])
+def test_unrelated_weights_show_in_hard_directions_and_after_the_resumed_task(kind, later):
+    model, projector, _ = resumed_late_in_a_task(SETTINGS[kind])
+    if later:
+        projector.remember([random_task()])
+    model.load_state_dict({name: -value for name, value in model.state_dict().items()})
+    with pytest.warns(ProjectionWarning, match="0, 2.* changed outside"):
+        projector.detach()
+
+
 class Tf32Convolutions(TorchFunctionMode):
     """Stands in for cuDNN, which by default rounds the operands to ten bits."""
 

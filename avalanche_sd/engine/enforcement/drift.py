@@ -5,8 +5,7 @@ No hook can prevent such changes, so they are reported with a warning.
 
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -56,7 +55,7 @@ class DriftDetector:
     ) -> None:
         """Take the model as it is now for the one whose outputs must stay."""
         self._installed.close(Scope.LOADING)
-        self._model, self._constraints = model, constraints
+        self._model, self._constraints, self._has_stepped = model, constraints, False
         self._held = sorted(name for name in held if not _MEANT_TO_CHANGE.search(name))
         self._probes = {
             each: self._probes[each] if each in self._probes else _protected_input(each)
@@ -76,9 +75,11 @@ class DriftDetector:
         }
 
     def expect_weights(self) -> None:
-        """Until the next step, loading a state dict into the model or a part of it is no drift.
+        """Let state dicts be loaded into the model or its parts, after a projector's state was.
 
-        The weights that belong to a projector's state may be loaded after that state.
+        Until the next step that is no drift at all, as the weights that belong to the state may
+        come after it. Until the next ``mark`` it is none in soft directions: the task may have
+        begun before the state was stored, so a rollback can go further than the steps seen here.
         """
         hook, modules = LocalHook(self._after_loading), modules_of(self._model).values()
         handles = (each.register_load_state_dict_post_hook(hook) for each in modules)
@@ -92,25 +93,14 @@ class DriftDetector:
         self._last_version = self._version()
 
     def before_update(self) -> None:
-        if self._is_partly_loaded:
-            self.mark_again()
-        self._installed.close(Scope.LOADING)
+        self._accept_loaded()
+        self._has_stepped = True
         self._has_reason |= self._version() != self._last_version
         self._soft.before_update()
 
     def after_update(self) -> None:
         self._soft.after_update()
         self._last_version = self._version()
-
-    @contextmanager
-    def restoring_steps(self) -> Iterator[None]:
-        """Take what the block writes for attached steps, whose result a checkpoint has kept.
-
-        A later return to weights from before that checkpoint then counts as a rollback.
-        """
-        self.before_update()
-        yield
-        self.after_update()
 
     def after_step(self) -> None:
         self._steps += 1
@@ -121,8 +111,7 @@ class DriftDetector:
 
     def check(self) -> None:
         """Warn about the layers and tensors that have drifted. Each is reported only once."""
-        if self._is_partly_loaded:
-            self.mark_again()
+        self._accept_loaded()
         layers = find_layers(self._model)
         self._soft.follow(layers)
         moved = self._soft.drifted(TOLERANCE)
@@ -152,6 +141,14 @@ class DriftDetector:
         # Each module reports, and the model last. Marking anew for each would take quadratic time.
         self._is_partly_loaded = True
         if module is unwrapped(self._model):
+            self._accept_loaded()
+
+    @torch.inference_mode(False)
+    def _accept_loaded(self) -> None:
+        if self._is_partly_loaded and self._has_stepped:
+            self._soft = SoftDrift(find_layers(self._model), self._constraints)
+            self._is_partly_loaded = False
+        elif self._is_partly_loaded:
             self.mark_again()
 
     @torch.no_grad()

@@ -6,7 +6,6 @@ exactly what it did before. Only what the epochs have changed must then be store
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 from avalanche.core import SupervisedPlugin
@@ -54,8 +53,7 @@ class EpochCheckpoints(SupervisedPlugin):
         if plugin is not None and plugin.is_training_again:
             return  # a resumed run repeats this phase from its start
         if self._stored is not None:
-            with plugin.core.protection.drift.restoring_steps() if plugin else nullcontext():
-                _restore(strategy, self._stored)
+            _restore(strategy, self._stored)
             self._on_resume(self._stored)
             self._stored = None
         elif strategy.clock.train_exp_epochs >= strategy.train_epochs:
