@@ -1,6 +1,7 @@
 """The rows of ``tables.yaml``, and the result files that belong to each."""
 
 import re
+import shlex
 import shutil
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -19,7 +20,7 @@ from avalanche_sd.utils.settings import Settings
 
 
 class Row(Settings):
-    #: The arguments of ``avalanche-sd run``, without the seed.
+    #: The arguments of ``avalanche-sd run``, without the seed, as typed in a shell.
     run: str
     label: str = ""
     #: Whether the gains of the rows below are over this one.
@@ -27,7 +28,7 @@ class Row(Settings):
 
     @cached_property
     def config(self) -> Config:
-        preset, *overrides = self.run.split()
+        preset, *overrides = shlex.split(self.run)
         return resolve_config(documents.load(preset, overrides))
 
     @cached_property
@@ -41,7 +42,8 @@ class Row(Settings):
     @property
     def stem(self) -> str:
         """How its files begin: the preset, and the overrides without their sections."""
-        return re.sub(r" ([\w-]+\.)*(?=\w+=)", ",", re.sub(r"=\S+:", "=", self.run))
+        unquoted = " ".join(shlex.split(self.run))
+        return re.sub(r" ([\w-]+\.)*(?=\w+=)", ",", re.sub(r"=\S+:", "=", unquoted))
 
 
 class Table(Settings):

@@ -68,6 +68,18 @@ def test_runs_become_rows_with_gains_over_the_nearest_control(project):
     assert (project / "benchmarks/results/pmnist/gpm-sd,lr=0.5-seed0.json").is_file()
 
 
+def test_a_row_may_quote_an_argument_as_a_shell_needs_it(project):
+    finish(project, "pmnist/gpm-sd train.milestones=[4,8]", 92.0)
+    tables = project / "benchmarks/tables.yaml"
+    tables.write_text("""table:
+      columns: [Arguments, ACC]
+      rows: [run: "pmnist/gpm-sd 'train.milestones=[4,8]'"]""")
+    rebuild(project, [project / "runs"])
+    row = "| `pmnist/gpm-sd 'train.milestones=[4,8]'` | 92.0 |"
+    assert row in (project / "README.md").read_text("utf-8")
+    assert (project / "benchmarks/results/pmnist/gpm-sd,milestones=[4,8]-seed0.json").is_file()
+
+
 def test_a_result_without_a_row_is_refused(project):
     finish(project, "pmnist/gpm-sd train.lr=0.5", 92.0)
     rebuild(project, [project / "runs"])
