@@ -70,6 +70,12 @@ best:
         cifar100-10/best train.epochs=12 method.name=gpm
         method.softness=0.001 method.two_sided=false
 
+twenty-tasks:
+  columns: [Arguments, Seeds, Validation, ACC, BWT]
+  rows:
+    - {run: cifar100-20/trgp}
+    - {run: cifar100-10/best benchmark.tasks=20}
+
 class-incremental:
   columns: [Arguments, Seeds, Last, Average, BWT, Last by seed]
   rows:
