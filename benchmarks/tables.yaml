@@ -32,6 +32,13 @@ papers:
         cifar100-20/trgp-sd
         method.decoupling.accumulate=false method.decoupling.forced=true
 
+null-space:
+  columns: [Arguments, Seeds, ACC, BWT]
+  rows:
+    - run: >-
+        cifar100-20/adam-nscl-sd
+        train.epochs=10 'train.milestones=[4,8]' benchmark.first_tasks=3
+
 decoupling:
   columns: [Method, Arguments, Seeds, ACC, BWT, Protected, Gain by seed]
   rows:
