@@ -143,12 +143,14 @@ class DriftDetector:
         if module is unwrapped(self._model):
             self._accept_loaded()
 
-    @torch.inference_mode(False)
     def _accept_loaded(self) -> None:
-        if self._is_partly_loaded and self._has_stepped:
-            self._soft = SoftDrift(find_layers(self._model), self._constraints)
+        if not self._is_partly_loaded:
+            return
+        if self._has_stepped:
+            with torch.inference_mode(False):
+                self._soft = SoftDrift(find_layers(self._model), self._constraints)
             self._is_partly_loaded = False
-        elif self._is_partly_loaded:
+        else:
             self.mark_again()
 
     @torch.no_grad()
