@@ -83,6 +83,15 @@ twenty-tasks:
     - {run: cifar100-20/trgp}
     - {run: cifar100-10/best benchmark.tasks=20}
 
+miniimagenet:
+  columns: [Arguments, Seeds, Validation, ACC, BWT]
+  rows:
+    - {run: miniimagenet-20/trgp benchmark.first_tasks=6}
+    - run: >-
+        miniimagenet-20/trgp benchmark.first_tasks=6
+        train.epochs=32 train.lr=0.2 train.head_lr=0.02 train.schedule=cosine train.keep=last
+        method.softness=0.003 method.two_sided=true method.samples=1000 method.threshold=0.9
+
 class-incremental:
   columns: [Arguments, Seeds, Last, Average, BWT, Last by seed]
   rows:
