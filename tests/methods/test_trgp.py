@@ -189,6 +189,27 @@ def test_bad_input_to_the_plain_calls_is_named():
     assert list(projector.model.state_dict()) == list(small_mlp().state_dict())
 
 
+@pytest.mark.parametrize("decoupling", [None, SpaceDecoupling()])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_matrices_are_stored_exactly_as_they_were_trained_and_no_larger(dtype, decoupling):
+    model = small_mlp().to(dtype)
+    projector = Projector(model, "trgp", decoupling=decoupling, **EXACT)
+    projector.attach(optimizer := SGD(model.parameters(), lr=0.1))
+    old, new = ((x.to(dtype), y) for x, y in (random_task(), random_task()))
+    projector.remember([old])
+    projector.begin_task([new])
+    with projector.task(1):
+        train(model, optimizer, new)
+    matrix = model[0].scaling_1_0
+    trained = matrix.detach().clone()
+    projector.remember([new])
+    matrix.data.zero_()
+    stored = through_a_file(projector.state_dict())["scalings"][1]["0"][0]
+    assert trained.any()
+    assert torch.equal(stored, trained)
+    assert stored.untyped_storage().nbytes() == trained.nbytes
+
+
 @pytest.mark.parametrize("part", ["columns", "scalings"])
 def test_a_state_whose_parts_do_not_fit_is_refused(part):
     state = trained_on([random_task(), random_task()]).state_dict()

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Protocol, cast
 import torch
 from torch import Tensor
 
-from avalanche_sd.engine.checks import in_float64
 from avalanche_sd.engine.contexts import Context, Task
 from avalanche_sd.engine.extension import Extension
 from avalanche_sd.engine.installed import recompile
@@ -20,6 +19,7 @@ from avalanche_sd.methods.trgp.gradient_probe import probe_gradients
 from avalanche_sd.methods.trgp.region import Region
 from avalanche_sd.methods.trgp.rescaling import Rescaling
 from avalanche_sd.utils.eval_mode import swapped_values
+from avalanche_sd.utils.nested import map_tensors
 
 #: One task's matrices ``Q - I``: by layer, then by the position of the old task that each scales.
 Offsets = dict[str, dict[int, Tensor]]
@@ -106,7 +106,10 @@ class Scaling(Extension):
             yield
 
     def remember(self, task: Task) -> Mapping[int, Offsets]:
-        return {**task.stored, task.label: in_float64(_offsets(task).get(task.label, {}))}
+        # They soon are most of the state, so they keep the dtype in which they were trained.
+        trained = _offsets(task).get(task.label, {})
+        copies = map_tensors(lambda offset: offset.detach().to("cpu", copy=True), trained)
+        return {**task.stored, task.label: copies}
 
     def check_state(self, context: Context) -> None:
         for offsets in context.stored.values():
