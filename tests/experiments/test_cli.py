@@ -96,6 +96,20 @@ def test_a_log_file_gets_plain_lines_with_the_time_left(monkeypatch, capsys):
     assert "\r" not in log
 
 
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_the_time_left_is_an_upper_limit_until_a_task_has_had_the_chance_to_stop_early(
+    is_terminal, monkeypatch, capsys
+):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    main(["run", "digits/naive", *QUICK, "train.schedule=plateau"])
+    lines = [line for line in capsys.readouterr().err.splitlines() if " left" in line]
+    first, later = ([line for line in lines if f"task {task} of" in line] for task in (1, 2))
+    assert "at most" in first[0]
+    assert later
+    assert not any("at most" in line for line in later)
+
+
 def test_a_terminal_gets_a_bar_with_the_time_left(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     main(["run", "digits/naive", *QUICK])

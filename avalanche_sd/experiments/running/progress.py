@@ -17,6 +17,8 @@ SECONDS_BETWEEN_LINES = 60
 class Progress(SupervisedPlugin):
     """Counts epochs. Tasks may stop early, so later ones are assumed to last the mean so far.
 
+    Until a task has ended there is no such mean, and the time is given as an upper limit.
+
     Args:
         title: The name of the run.
         tasks: How many it has.
@@ -24,6 +26,7 @@ class Progress(SupervisedPlugin):
         lengths: The epochs of each task that has ended.
         within: The epochs of the next task that are done already.
         pieces: On an online stream, the number of experiences in each task.
+        may_stop_early: Whether a task may end before its limit.
     """
 
     def __init__(
@@ -34,8 +37,10 @@ class Progress(SupervisedPlugin):
         lengths: Sequence[int],
         within: int,
         pieces: Sequence[int] | None = None,
+        may_stop_early: bool = False,
     ) -> None:
         super().__init__()
+        self._may_stop_early = may_stop_early
         self._title, self._tasks, self._limit, self._lengths = title, tasks, limit, list(lengths)
         #: The finished epochs of this task, and those of them from before its present phase.
         self._epochs = self._earlier_phases = 0
@@ -46,7 +51,7 @@ class Progress(SupervisedPlugin):
             desc=title,
             total=self._resumed_at + self._epochs_left(within),
             initial=self._resumed_at,
-            bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed} elapsed, {remaining} left",
+            bar_format=self._bar_format(),
             mininterval=0.2,
             miniters=0,
             smoothing=0,
@@ -84,7 +89,7 @@ class Progress(SupervisedPlugin):
     def end_task(self, epochs: int, summary: str) -> None:
         line = f"{self._place()}: {summary}"
         self._lengths.append(epochs)
-        self._finished_pieces = 0
+        self._finished_pieces, self._bar.bar_format = 0, self._bar_format()
         self._report(line, within=0)
 
     def close(self) -> None:
@@ -92,6 +97,14 @@ class Progress(SupervisedPlugin):
 
     def _place(self) -> str:
         return f"{self._title}, task {len(self._lengths) + 1} of {self._tasks}"
+
+    def _bar_format(self) -> str:
+        left = self._time_left("{remaining}")
+        return "{desc} {percentage:3.0f}%|{bar}| {elapsed} elapsed, " + left
+
+    def _time_left(self, time_left: str) -> str:
+        is_upper_limit = self._may_stop_early and not self._lengths
+        return f"at most {time_left} left" if is_upper_limit else f"{time_left} left"
 
     def _epochs_left(self, within: float) -> float:
         usual = fmean(self._lengths or [self._limit])
@@ -102,5 +115,5 @@ class Progress(SupervisedPlugin):
         trained, left = sum(self._lengths) + within - self._resumed_at, self._epochs_left(within)
         if self._bar.disable and trained > 0 and left > 0:
             pace = (self._last_line - self._started) / trained
-            line += f" ({tqdm.format_interval(pace * left)} left)"
+            line += f" ({self._time_left(tqdm.format_interval(pace * left))})"
         tqdm.write(line, file=sys.stderr)

@@ -52,7 +52,8 @@ class Run:
             print(f"Resuming after {place} of {setup.tasks}.", file=sys.stderr)
         title, lengths = self._config.method.variant, self._record["epochs"]
         counts = [len(each) for each in self._pieces] if self._pieces else None
-        progress = Progress(title, setup.tasks, strategy.train_epochs, lengths, epochs, counts)
+        limit, stops = strategy.train_epochs, self._config.train.schedule == "plateau"
+        progress = Progress(title, setup.tasks, limit, lengths, epochs, counts, stops)
         save = self._save_epoch if self._can_resume_within_a_task() else None
         checkpoints = EpochCheckpoints(save, epoch, self._resume_epoch)
         strategy.plugins[:0] = [checkpoints, self._seeding, progress]
