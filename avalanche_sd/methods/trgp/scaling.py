@@ -19,7 +19,6 @@ from avalanche_sd.methods.trgp.gradient_probe import probe_gradients
 from avalanche_sd.methods.trgp.region import Region
 from avalanche_sd.methods.trgp.rescaling import Rescaling
 from avalanche_sd.utils.eval_mode import swapped_values
-from avalanche_sd.utils.nested import map_tensors
 
 #: One task's matrices ``Q - I``: by layer, then by the position of the old task that each scales.
 Offsets = dict[str, dict[int, Tensor]]
@@ -107,9 +106,7 @@ class Scaling(Extension):
 
     def remember(self, task: Task) -> Mapping[int, Offsets]:
         # They soon are most of the state, so they keep the dtype in which they were trained.
-        trained = _offsets(task).get(task.label, {})
-        copies = map_tensors(lambda offset: offset.detach().to("cpu", copy=True), trained)
-        return {**task.stored, task.label: copies}
+        return {**task.stored, task.label: _offsets(task).get(task.label, {})}
 
     def check_state(self, context: Context) -> None:
         for offsets in context.stored.values():
