@@ -26,6 +26,7 @@ from tests.support.training import relative_change, weights
 BENCHMARKS = ["pmnist", "cifar100-10", "cifar100-20", "miniimagenet-20", "tinyimagenet-25"]
 IN_SD_PAPER = ["cifar100-10", "cifar100-20", "miniimagenet-20"]
 BEST = {"cifar100-10/best": "trgp", "cifar100-10-short/best": "trgp-sd"}
+BEST |= {"miniimagenet-20/best": "trgp"}
 COLD = ["cifar100-10-cold", "cifar100-10-cold-short"]
 BEST |= {f"{benchmark}/best": "gpm" for benchmark in COLD}
 BEST_PRETRAINED = {"cifar100-10-vit/best": "gpm", "cifar100-10-vit-short/best": "gpm"}
@@ -116,6 +117,17 @@ def test_the_rules_give_nothing_but_presets(name):
     shutil.copytree("configs/pmnist", "mine/pmnist")
     with pytest.raises(InputError, match="neither a preset nor a file"):
         load(name)
+
+
+def test_the_best_settings_carry_over_to_miniimagenet_unchanged():
+    best, tuned, paper = map(
+        preset, ["miniimagenet-20/best", "cifar100-10/best", "miniimagenet-20/trgp"]
+    )
+    only_for_plateau = {"patience", "decay", "min_lr"}
+    assert best.train.model_dump(exclude=only_for_plateau) == tuned.train.model_dump(
+        exclude=only_for_plateau
+    )
+    assert (best.method, best.benchmark, best.model) == (tuned.method, paper.benchmark, paper.model)
 
 
 def test_every_shipped_method_has_a_title_for_tables():
