@@ -101,6 +101,7 @@ class-incremental:
     - {run: cifar100-10-cold-short/gpm}
     - {run: cifar100-10-cold-short/gpm-sd}
     - {run: cifar100-10-cold-short/best}
+    - {run: cifar100-10-cold-short/best method.two_sided=true}
     - {run: cifar100-10-vit-short/frozen}
     - {run: cifar100-10-vit-short/first-task}
     - {run: cifar100-10-vit-short/naive}
