@@ -87,10 +87,7 @@ miniimagenet:
   columns: [Arguments, Seeds, Validation, ACC, BWT]
   rows:
     - {run: miniimagenet-20/trgp benchmark.first_tasks=12}
-    - run: >-
-        miniimagenet-20/trgp benchmark.first_tasks=12
-        train.epochs=32 train.lr=0.2 train.head_lr=0.02 train.schedule=cosine train.keep=last
-        method.softness=0.003 method.two_sided=true method.samples=1000 method.threshold=0.9
+    - {run: miniimagenet-20/best benchmark.first_tasks=12}
     - {run: miniimagenet-20/best train.precision=bfloat16}
 
 class-incremental:
