@@ -30,6 +30,9 @@ COLOURS = {"blue": (0, 0, 200), "green": (0, 200, 0), "grey": (100, 100, 100), "
 LATER = {"white": (200, 200, 200), "yellow": (200, 200, 0)}
 EXACT = ["method.threshold=1", "method.samples=null"]
 RESNET = "model={name: reduced-resnet18, width: 4, batch_statistics: false}"
+# An epoch has three or four steps. After only a few, the running statistics still lag behind the
+# weights, and rounding decides whether the network tells the colours apart.
+EPOCHS = 12
 
 
 def write_photos(folder, colours):
@@ -43,8 +46,8 @@ def write_photos(folder, colours):
 
 
 def train(photos, out, method, *more):
-    words = ["benchmark={name: folders, tasks: 2, size: 16}", RESNET, "train.batch_size=6", *more]
-    words += [f"--data={photos}", f"--out={out}", "--device=cpu"]
+    words = ["benchmark={name: folders, tasks: 2, size: 16}", RESNET, "train.batch_size=6"]
+    words += [f"train.epochs={EPOCHS}", *more, f"--data={photos}", f"--out={out}", "--device=cpu"]
     assert main(["run", f"cifar100-10-short/{method}", *words]) == 0
     return out
 
@@ -171,7 +174,7 @@ def test_a_loaded_run_learns_a_task_that_it_had_no_head_for(method, photos, fold
 
     optimizer = torch.optim.SGD(run.model.parameters(), lr=0.05)
     strategy = build(
-        Naive, run.model, optimizer, plugins=run.plugins, train_mb_size=6, train_epochs=4
+        Naive, run.model, optimizer, plugins=run.plugins, train_mb_size=6, train_epochs=EPOCHS
     )
     strategy.train(benchmark.train_stream[2])
 
