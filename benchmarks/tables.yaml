@@ -88,9 +88,10 @@ twenty-tasks:
 miniimagenet:
   columns: [Arguments, Seeds, Validation, ACC, BWT]
   rows:
+    - {run: miniimagenet-20/trgp train.precision=bfloat16}
+    - {run: miniimagenet-20/best train.precision=bfloat16}
     - {run: miniimagenet-20/trgp benchmark.first_tasks=12}
     - {run: miniimagenet-20/best benchmark.first_tasks=12}
-    - {run: miniimagenet-20/best train.precision=bfloat16}
 
 class-incremental:
   columns: [Arguments, Seeds, Last, Average, BWT, Last by seed]
