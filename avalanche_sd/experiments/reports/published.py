@@ -10,11 +10,24 @@ _CUBER = "Table 1 of the CUBER paper (Lin et al., NeurIPS 2022)"
 _BECAME = "reruns in the BECAME paper (ICML 2025), quoted second-hand"
 _NSCL, _ADNS = "the Adam-NSCL paper (Wang et al., CVPR 2021)", "the logs of AdNS's authors"
 
+# The presets for MiniImageNet train as TRGP's script does. The CUBER paper repeats GPM's accuracy
+# from the GPM paper (Saha et al., ICLR 2021), which trains as follows.
+_MINIIMAGENET_IN_GPM_PAPER = (
+    "benchmark.validation=0.05",
+    "train.epochs=10",
+    "train.batch_size=10",
+    "train.schedule=constant",
+    "train.keep=last",
+    "method.threshold_step=0.0003",
+)
+
 
 class Published(NamedTuple):
     acc: float
     bwt: float
     source: str
+    #: Where the protocol behind the figure differs from the preset.
+    overrides: tuple[str, ...] = ()
 
 
 FIGURES = {
@@ -30,7 +43,7 @@ FIGURES = {
     "cifar100-20/sgp": Published(80.21, -0.9, _BECAME),
     "cifar100-20/adam-nscl": Published(75.95, -3.7, _NSCL),
     "cifar100-20/adns": Published(77.33, -3.3, _ADNS),
-    "miniimagenet-20/gpm": Published(60.41, -0.7, _CUBER),
+    "miniimagenet-20/gpm": Published(60.41, -0.7, _CUBER, _MINIIMAGENET_IN_GPM_PAPER),
     "miniimagenet-20/trgp": Published(61.78, -0.5, _CUBER),
     "miniimagenet-20/sgp": Published(66.99, -2.5, _BECAME),
     "tinyimagenet-25/adam-nscl": Published(58.28, -6.1, _NSCL),
@@ -39,7 +52,7 @@ FIGURES = {
 
 
 def published_for(group: Group) -> Published | None:
-    """Return the published figure, if the group ran that preset on the whole data set."""
+    """Return the published figure, if the group ran its protocol on the whole data set."""
     for preset, figure in FIGURES.items():
         if preset.endswith(f"/{group.method}") and _protocol(group.settings) == _settings(preset):
             whole = 100_000 if preset.startswith("pmnist") else 10_000
@@ -49,7 +62,7 @@ def published_for(group: Group) -> Published | None:
 
 @cache
 def _settings(preset: str) -> dict[str, Any]:
-    return _protocol(settings_of(documents.load(preset)))
+    return _protocol(settings_of(documents.load(preset, FIGURES[preset].overrides)))
 
 
 def _protocol(settings: dict[str, Any]) -> dict[str, Any]:

@@ -140,6 +140,20 @@ def test_a_published_figure_stands_only_beside_its_own_protocol():
     assert all(documents.load(preset) for preset in FIGURES)
 
 
+def test_gpms_figure_for_miniimagenet_needs_the_training_of_its_own_paper():
+    def published(*words):
+        shutil.rmtree("out", ignore_errors=True)
+        write("miniimagenet-20/gpm", 0, [[50], [50, 50]], *words, test_examples=10_000)
+        return rows()["GPM"].get("Published ACC")
+
+    # These are from section 6, Table 4 and appendix C.5 of the GPM paper.
+    training = ["train.epochs=10", "train.batch_size=10", "train.schedule=constant"]
+    training += ["train.keep=last", "benchmark.validation=0.05"]
+    assert published(*training, "method.threshold_step=0.0003") == "60.41"
+    assert not published(*training)
+    assert not published()
+
+
 def test_users_text_stays_text(capsys):
     name = "=a|b <i>*c*</i> $d^$ 5% & \\e_{f} \x1b[31m\n[g](http://h)"
     write("digits/naive", 0, [[50], [50, 50]], method=name)
