@@ -32,6 +32,7 @@ papers:
         cifar100-20/trgp-sd
         method.decoupling.accumulate=false method.decoupling.forced=true
     - {run: miniimagenet-20/gpm}
+    - {run: miniimagenet-20/gpm-sd}
     - {run: miniimagenet-20/trgp train.precision=bfloat16}
     - {run: miniimagenet-20/trgp-sd train.precision=bfloat16}
 
