@@ -11,6 +11,19 @@ from avalanche_sd.maths.pairs import PairTerm
 from avalanche_sd.maths.tensors import fill_group, float64_device, upload
 
 
+def cheapest_form(constraints: Sequence[Constraint]) -> tuple[str, int]:
+    """Return the form that applies all of these constraints in the fewest operations.
+
+    The second value is the number of columns in that form's first factor.
+    """
+    size = len(constraints[0].basis)
+    rank = max(each.basis.shape[1] for each in constraints)
+    free = size - min(int((each.strengths == 1).sum()) for each in constraints)
+    costs = {"basis": 2 * rank, "dense": size, "complement": 2 * free}
+    form = min(costs, key=costs.__getitem__)
+    return form, {"basis": rank, "dense": size, "complement": free}[form]
+
+
 class Operator:
     """Applies one constraint per group to tensors of shape ``[groups, n, d]``.
 
@@ -32,17 +45,9 @@ class Operator:
         is_two_sided = any(len(each.pairs) for each in constraints)
         self.pair_term = PairTerm(constraints, outputs, device, dtype) if is_two_sided else None
         size = len(constraints[0].basis)
-        ranks = [constraint.basis.shape[1] for constraint in constraints]
-        hard = min(int((constraint.strengths == 1).sum()) for constraint in constraints)
-        costs = {
-            "basis": 2 * size * max(ranks),
-            "dense": size * size,
-            "complement": 2 * size * (size - hard),
-        }
-        self.form = min(costs, key=costs.__getitem__)
+        self.form, width = cheapest_form(constraints)
 
         # Groups of lower rank are padded with zeros. BLAS is fastest if directions are contiguous.
-        width = {"basis": max(ranks), "dense": size, "complement": size - hard}[self.form]
         first, *rest = (
             torch.zeros(len(constraints), width, size, dtype=dtype, device=device)
             for _ in range(1 if self.form == "dense" else 2)

@@ -145,6 +145,26 @@ def test_projecting_wide_layers_adds_few_operations(method, limit):
     assert 1 < projected.get_total_flops() / plain.get_total_flops() < limit
 
 
+def test_a_nearly_full_layer_does_not_slow_down_others_of_its_shape():
+    class Branches(nn.ModuleList):
+        def forward(self, inputs):
+            return self[0](inputs[:, 0]) + self[1](inputs[:, 1])
+
+    model, old = Branches(nn.Linear(64, 8, bias=False) for _ in range(2)), torch.randn(99, 2, 64)
+    old[:, 0, 4:] = old[:, 1, 60:] = 0  # 4 directions are protected in one, and 4 free in the other
+    optimizer, projector = torch.optim.Adam(model.parameters()), Projector(model, threshold=1.0)
+    projector.remember([old])
+    projector.attach(optimizer)
+    before = weights(model)
+    model(torch.randn(5, 2, 64)).sum().backward()
+    optimizer.step()
+    with FlopCounterMode(display=False) as counter:
+        optimizer.step()
+    thin_product = 2 * 8 * 64 * 4  # the dense matrix would take 16 times as many operations
+    assert 0 < counter.get_total_flops() <= 4 * thin_product
+    assert_no_leak(projector, before)
+
+
 @pytest.mark.filterwarnings("ignore:These layers are full")
 @pytest.mark.parametrize("decoupling", [None, SpaceDecoupling()], ids=["base", "sd"])
 @pytest.mark.parametrize("method", METHODS)

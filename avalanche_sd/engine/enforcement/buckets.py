@@ -9,7 +9,7 @@ from torch import Tensor
 
 from avalanche_sd.engine.layers import Layer
 from avalanche_sd.maths.constraint import Constraint
-from avalanche_sd.maths.operator import Operator
+from avalanche_sd.maths.operator import Operator, cheapest_form
 from avalanche_sd.utils.tensor_version import TensorVersion
 
 #: A bucket with larger weights allocates its buffers in each step, which then takes little time
@@ -38,10 +38,15 @@ class Slot:
 
     @property
     def kind(self) -> Hashable:
-        """What the slots of one bucket have in common."""
+        """What the slots of one bucket have in common.
+
+        That includes the operator's form. A nearly full layer and a nearly empty one are each
+        cheap to constrain, but only the dense matrix would serve both.
+        """
         layer, weight = self.layer, self.layer.weight
         layout = weight.shape, weight.stride(), layer.groups, layer.transposed
-        return *layout, len(self.parameters), weight.device, weight.dtype
+        form, _ = cheapest_form(self.constraints)
+        return *layout, len(self.parameters), weight.device, weight.dtype, form
 
     @cached_property
     def before(self) -> list[Tensor]:
