@@ -39,6 +39,7 @@ papers:
 null-space:
   columns: [Arguments, Seeds, ACC, BWT]
   rows:
+    - {run: cifar100-10/adam-nscl benchmark.first_tasks=2}
     - run: >-
         cifar100-20/adam-nscl-sd
         train.epochs=10 'train.milestones=[4,8]' benchmark.first_tasks=3
