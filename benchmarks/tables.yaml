@@ -33,6 +33,9 @@ papers:
         method.decoupling.accumulate=false method.decoupling.forced=true
     - {run: miniimagenet-20/gpm}
     - {run: miniimagenet-20/gpm-sd}
+    - run: >-
+        miniimagenet-20/gpm
+        benchmark.validation=0.05 train.epochs=10 train.batch_size=10 method.threshold_step=0.0003
     - {run: miniimagenet-20/trgp train.precision=bfloat16}
     - {run: miniimagenet-20/trgp-sd train.precision=bfloat16}
 
