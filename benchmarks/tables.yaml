@@ -44,6 +44,9 @@ null-space:
   rows:
     - {run: cifar100-10/adam-nscl benchmark.first_tasks=2}
     - run: >-
+        cifar100-10/adam-nscl-sd
+        train.epochs=10 'train.milestones=[4,8]' train.precision=bfloat16
+    - run: >-
         cifar100-20/adam-nscl-sd
         train.epochs=10 'train.milestones=[4,8]' benchmark.first_tasks=3
 
