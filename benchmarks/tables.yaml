@@ -44,11 +44,17 @@ null-space:
   rows:
     - {run: cifar100-10/adam-nscl benchmark.first_tasks=2}
     - run: >-
+        cifar100-10/adam-nscl
+        train.epochs=10 'train.milestones=[4,8]' train.precision=bfloat16
+    - run: >-
         cifar100-10/adam-nscl-sd
         train.epochs=10 'train.milestones=[4,8]' train.precision=bfloat16
     - run: >-
         cifar100-20/adam-nscl-sd
         train.epochs=10 'train.milestones=[4,8]' benchmark.first_tasks=3
+    - run: >-
+        miniimagenet-20/adam-nscl-sd
+        train.epochs=10 'train.milestones=[4,8]' benchmark.first_tasks=3 train.precision=bfloat16
 
 decoupling:
   columns: [Method, Arguments, Seeds, ACC, BWT, Protected, Gain by seed]
